@@ -1,0 +1,32 @@
+"""Train image classifiers on huge, badly labelled web data."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from fastnoisy.errors import FastnoisyError
+
+if TYPE_CHECKING:
+    from fastnoisy import kernels
+    from fastnoisy.digits_demo import demo
+    from fastnoisy.shards.inspection import inspect
+    from fastnoisy.shards.writer import shard
+    from fastnoisy.training.api import eval, train
+
+__all__ = ["FastnoisyError", "demo", "eval", "inspect", "kernels", "shard", "train"]
+
+# Imported on first use, so that `fastnoisy --help` does not wait for torch.
+_HOMES = {
+    "demo": "digits_demo",
+    "eval": "training.api",
+    "inspect": "shards.inspection",
+    "shard": "shards.writer",
+    "train": "training.api",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "kernels":
+        return import_module("fastnoisy.kernels")
+    if name in _HOMES:
+        return getattr(import_module(f"fastnoisy.{_HOMES[name]}"), name)
+    raise AttributeError(f"module 'fastnoisy' has no attribute {name!r}")

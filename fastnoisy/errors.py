@@ -1,0 +1,17 @@
+"""The error that reports a user's mistake."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class FastnoisyError(ValueError):
+    """A mistake in the input or the settings. The message names the cause and the fix."""
+
+
+def unknown(kind: str, name: str, valid: Iterable[str]) -> FastnoisyError:
+    """Return the error for a name that is not among `valid`, with the nearest one."""
+    choices = list(valid)
+    nearest = difflib.get_close_matches(name, choices, n=1, cutoff=0.0)
+    hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+    listing = f" The choices are: {', '.join(choices)}." if 0 < len(choices) <= 12 else ""
+    return FastnoisyError(f"Unknown {kind} {name!r}.{hint}{listing}")

@@ -1,0 +1,195 @@
+"""Settings: their defaults, their limits, and the recipes that change them.
+
+Nothing here imports torch, so that `--help` is instant. A field's docstring is its help text.
+"""
+
+import dataclasses
+import os
+import tomllib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar
+
+from annotated_types import Ge, Gt, Le, Lt
+
+from fastnoisy.errors import FastnoisyError, unknown
+from fastnoisy.files import PathLike
+
+RECIPES = Path(__file__).parent / "recipes"
+
+Count = Annotated[int, Ge(1)]
+Side = Annotated[int, Ge(8), Le(4096)]
+Fraction = Annotated[float, Ge(0), Le(1)]
+Share = Annotated[float, Gt(0), Le(1)]
+Weight = Annotated[float, Ge(0), Lt(1e9)]
+Switch = Literal["auto", "on", "off"]
+
+S = TypeVar("S")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ShardSettings:
+    label_column: str | None = None
+    """The table's column of given (noisy) labels, if it is not `label`."""
+    true_label_column: str | None = None
+    """The table's column of verified labels, if it is not `true_label`."""
+    noise: str | None = None
+    """Corrupt the labels for an experiment, as in symmetric:0.4."""
+    verified_fraction: Fraction = 0.0
+    """With --noise, the share of training samples whose true label is revealed."""
+    samples_per_shard: Count = 1000
+    """The most samples in one tar."""
+    max_side: Annotated[int, Ge(8)] | None = None
+    """Shrink images whose longer side has more pixels than this. They then load faster."""
+    seed: int = 0
+    """Seeds the noise and the order in the shards."""
+    workers: Count | None = None
+    """Processes that check images; one for each core if unset."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class DatSettings:
+    alpha: Weight = 0.1
+    """Weight of the discrepancy that the second head maximises."""
+    beta: Weight = 1.0
+    """Final weight of the discrepancy that the backbone minimises."""
+    beta_ramp: Fraction = 0.5
+    """The share of the run over which beta rises from 0."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExpertNetSettings:
+    expert_lr: Weight = 1e-4
+    """The Expert's learning rate (Adam)."""
+    expert_width: Count = 128
+    """Units in each of the Expert's hidden layers."""
+    guidance: Fraction = 0.5
+    """The share of the run over which a verified sample's target moves from its label to the Expert's output."""
+    holdout: Annotated[float, Ge(0), Le(0.5)] = 0.1
+    """The share of verified samples (2,000 at most) kept from the Amateur, to fit the final Expert."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    method: str = "dat"
+    """ce, dat or expertnet."""
+    model: str = "resnet50"
+    """Any timm model."""
+    pretrained: bool = True
+    """Start from the model's published weights."""
+    epochs: Count = 10
+    """Visits of each sample in the main stream."""
+    batch_size: Annotated[int, Ge(2)] = 64
+    """The main stream's global batch, on any number of ranks."""
+    image_size: Side | None = None
+    """Side of the network's input; the model's own if unset."""
+    progressive: bool = False
+    """Start at half the image size and grow to all of it."""
+    train_fraction: Share = 1.0
+    """Train on this stratified share of the training samples."""
+    seed: int = 0
+    """Seeds the weights, the sample order and the crops."""
+    clean_ratio: Annotated[float, Gt(0), Le(4)] = 0.25
+    """Images of the second stream for each image of the main stream."""
+
+    optimizer: Literal["adamw", "sgd"] = "adamw"
+    """SGD has Nesterov momentum 0.9."""
+    lr: Weight | None = None
+    """Peak learning rate; if unset, chosen from the optimizer, the batch size and --pretrained."""
+    weight_decay: Weight | None = None
+    """Spares biases and norms; 0.05 for AdamW and 0.0005 for SGD if unset."""
+    warmup: Annotated[float, Ge(0), Lt(1)] = 0.1
+    """The share of the steps over which the rate rises. It then falls along a cosine."""
+    min_crop_area: Share = 0.35
+    """The least share of an image's area in a training crop."""
+    flip: bool = True
+    """Mirror half of the training images."""
+    eval_crop: Share = 0.875
+    """The side of the evaluation's centre crop, as a share of the shorter side."""
+
+    dat: DatSettings = field(default_factory=DatSettings)
+    expertnet: ExpertNetSettings = field(default_factory=ExpertNetSettings)
+
+    engine: Literal["auto", "torch", "deepspeed"] = "auto"
+    """auto is DeepSpeed on several GPUs, where it is installed."""
+    zero_stage: Annotated[int, Ge(1), Le(3)] = 1
+    """DeepSpeed's ZeRO stage."""
+    loader: Literal["auto", "dali", "torchvision", "nvjpeg"] = "auto"
+    """The image decoder. auto is DALI on a GPU, where it is installed."""
+    workers: Count | None = None
+    """Decoding threads of each rank; chosen from the cores if unset."""
+    accumulation: Count = 1
+    """Split each batch into this many passes, to save memory."""
+    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    """auto is bf16 where the hardware has it."""
+    kernels: Literal["auto", "triton", "torch"] = "auto"
+    """The loss kernels and the fused ResNet. auto is Triton on a GPU."""
+    compile: Switch = "auto"
+    """torch.compile. auto is on for long GPU runs of models that have no fused kernels."""
+    cuda_graphs: Switch = "auto"
+    """Replay the backbone from a CUDA graph. auto is on for fused models on one GPU."""
+    log_every: Count = 50
+    """Steps between training lines in metrics.jsonl."""
+
+
+RUNTIME_SETTINGS = frozenset(
+    "engine zero_stage loader workers accumulation precision kernels compile cuda_graphs log_every".split()  # noqa: SIM905
+)
+"""They say how a run is computed and not what, so a resumed run may change them."""
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def validate(kind: type[S], values: Mapping[str, Any]) -> S:
+    """Build the settings class `kind`, refusing unknown keys and values out of range."""
+    import pydantic
+
+    valid = flatten(dataclasses.asdict(kind()))  # type: ignore[call-overload]
+    sections = {name.partition(".")[0] for name in valid}
+    for name in [*flatten(values), *values]:
+        if name not in valid and name not in sections:
+            raise unknown("setting", name, valid)
+    if dotted := [name for name in values if "." in name]:
+        raise FastnoisyError(f"Write the setting {dotted[0]!r} as a key of the table {dotted[0].partition('.')[0]!r}.")
+    try:
+        return pydantic.TypeAdapter(kind).validate_python(values)
+    except pydantic.ValidationError as error:
+        fault = error.errors()[0]
+        name = ".".join(map(str, fault["loc"]))
+        raise FastnoisyError(f"The setting {name} cannot be {fault['input']!r}. {fault['msg']}.") from None
+
+
+def flatten(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Turn {"dat": {"beta": 1}} into {"dat.beta": 1}."""
+    flat = {}
+    for name, value in values.items():
+        if isinstance(value, Mapping):
+            flat |= {f"{name}.{inner}": leaf for inner, leaf in value.items()}
+        else:
+            flat[name] = value
+    return flat
+
+
+def resolve(recipe: PathLike | None, overrides: Mapping[str, Any]) -> Settings:
+    """Apply the recipe to the defaults, and `overrides` to the result."""
+    values = {} if recipe is None else _read_recipe(recipe)
+    for name, value in overrides.items():
+        is_section = isinstance(value, Mapping) and isinstance(values.get(name), Mapping)
+        values[name] = {**values[name], **value} if is_section else value
+    return validate(Settings, values)
+
+
+def _read_recipe(recipe: PathLike) -> dict[str, Any]:
+    shipped = {path.stem: path for path in sorted(RECIPES.glob("*.toml"))}
+    path = Path(recipe)
+    if not path.is_file():
+        if str(recipe) not in shipped:
+            raise FastnoisyError(f"{unknown('recipe', str(recipe), shipped)} Or give the path of a TOML file.")
+        path = shipped[str(recipe)]
+    try:
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except ValueError as error:
+        raise FastnoisyError(f"The recipe {path} is not valid TOML in UTF-8: {error}") from None

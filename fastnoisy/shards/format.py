@@ -1,0 +1,57 @@
+"""Names and types of the on-disk format, which docs/data.md describes."""
+
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from fastnoisy.errors import FastnoisyError
+from fastnoisy.files import read_json
+
+FORMAT = "fastnoisy-shards"
+FORMAT_VERSION = 1
+
+MANIFEST = "manifest.json"
+INDEX = "index.parquet"
+QUARANTINE = "quarantine.jsonl"
+
+SPLITS = ("train", "val", "test")
+ABSENT = -1
+"""A missing label in memory. On disk it is null."""
+
+MAX_CLASSES = 100_000
+
+INDEX_SCHEMA = pa.schema(
+    [
+        ("key", pa.large_string()),
+        ("id", pa.int64()),
+        ("shard", pa.int32()),
+        ("offset", pa.int64()),
+        ("length", pa.int32()),
+        ("width", pa.int32()),
+        ("height", pa.int32()),
+        ("split", pa.int8()),
+        ("given", pa.int32()),
+        ("verified", pa.int32()),
+        ("oracle", pa.int32()),
+    ]
+)
+
+
+def read_manifest(folder: Path) -> dict[str, Any]:
+    if not folder.is_dir():
+        raise FastnoisyError(f"There is no data set at {folder}. Make one with `fastnoisy shard SOURCE DATA`.")
+    if not (folder / MANIFEST).is_file():
+        raise FastnoisyError(
+            f"{folder} has no {MANIFEST}: it is not a data set, or its sharding did not finish. "
+            "Make one with `fastnoisy shard SOURCE DATA`."
+        )
+    manifest = read_json(folder / MANIFEST)
+    if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
+        raise FastnoisyError(f"{folder / MANIFEST} was not written by fastnoisy. Run `fastnoisy shard SOURCE DATA`.")
+    if manifest["format_version"] > FORMAT_VERSION:
+        raise FastnoisyError(
+            f"{folder} has format version {manifest['format_version']}, and this release reads up to "
+            f"{FORMAT_VERSION}. Upgrade fastnoisy."
+        )
+    return manifest

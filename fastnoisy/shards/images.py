@@ -1,0 +1,101 @@
+"""Checking an image once, and rewriting it where the decoders would disagree on its pixels."""
+
+import io
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+
+MAX_PIXELS = 120_000_000
+MAX_FILE_BYTES = 512 * 2**20
+MAX_JPEG_SIDE = 65_500
+# Named, because Pillow hands some other formats, such as EPS, to outside programs.
+_FORMATS = ("JPEG", "PNG", "GIF", "WEBP", "BMP", "TIFF", "PPM", "AVIF", "JPEG2000")
+_JPEG = ("JPEG", "MPO")
+
+
+class UnusableImageError(Exception):
+    """The message is the reason for the quarantine."""
+
+
+@dataclass(frozen=True)
+class StoredImage:
+    encoded: bytes
+    extension: str
+    width: int
+    height: int
+
+
+def prepare_image(path: Path, max_side: int | None = None) -> StoredImage:
+    """Decode the whole file and return what the shard stores for it."""
+    try:
+        if not path.is_file():
+            raise UnusableImageError("the file is missing")
+        if (size := path.stat().st_size) > MAX_FILE_BYTES:
+            raise UnusableImageError(f"the file has {size} bytes, past the limit of {MAX_FILE_BYTES}")
+        if not size:
+            raise UnusableImageError("the file is empty")
+        with warnings.catch_warnings(action="ignore"):
+            return _normalise(path.read_bytes(), max_side)
+    except (UnusableImageError, MemoryError):
+        raise
+    except UnidentifiedImageError:
+        raise UnusableImageError("the file is not an image in a known format") from None
+    except Image.DecompressionBombError:
+        raise UnusableImageError(f"the image is past the limit of {MAX_PIXELS} pixels") from None
+    except Exception as error:  # Pillow's parsers raise many types on damaged files.
+        raise UnusableImageError(f"the file cannot be decoded: {error}") from error
+
+
+def _normalise(encoded: bytes, max_side: int | None) -> StoredImage:
+    Image.init()
+    image = Image.open(io.BytesIO(encoded), formats=[name for name in _FORMATS if name in Image.OPEN])
+    if image.width * image.height > MAX_PIXELS:
+        raise Image.DecompressionBombError
+    shrink = max_side is not None and max(image.size) > max_side
+    if shrink:
+        # JPEG can decode at 1/2, 1/4 or 1/8 scale. Twice the final size leaves the resampling to the better filter.
+        scale = 2 * (max_side or 0) / max(image.size)
+        image.draft(None, (max(1, int(image.width * scale)), max(1, int(image.height * scale))))
+    image.load()
+    if not shrink and _is_ordinary(image, encoded):
+        return StoredImage(encoded, "jpg" if image.format in _JPEG else "png", *image.size)
+
+    lossy = shrink or image.format in (*_JPEG, "WEBP", "AVIF")
+    pixels = _to_rgb(ImageOps.exif_transpose(image))
+    if max_side is not None:
+        pixels.thumbnail((max_side, max_side), Image.Resampling.BICUBIC, reducing_gap=None)
+    pixels.info.clear()
+    out = io.BytesIO()
+    if lossy and max(pixels.size) <= MAX_JPEG_SIDE:
+        pixels.save(out, "JPEG", quality=90 if shrink else 95)
+        return StoredImage(out.getvalue(), "jpg", *pixels.size)
+    pixels.save(out, "PNG", compress_level=3)
+    return StoredImage(out.getvalue(), "png", *pixels.size)
+
+
+def _is_ordinary(image: Image.Image, encoded: bytes) -> bool:
+    """Say whether every decoder reads these bytes as the same upright, 8-bit, opaque pixels."""
+    if image.mode not in ("RGB", "L") or image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
+        return False
+    # Pillow forgives a missing end marker and bad PNG checksums. The C decoders do not.
+    if image.format in _JPEG:
+        return encoded.rfind(b"\xff\xd9") > encoded.rfind(b"\xff\xda")
+    if image.format != "PNG" or "transparency" in image.info or getattr(image, "is_animated", False):
+        return False
+    try:
+        Image.open(io.BytesIO(encoded)).verify()
+    except (OSError, SyntaxError):
+        return False
+    bit_depth = encoded[24]
+    return bit_depth == 8
+
+
+def _to_rgb(image: Image.Image) -> Image.Image:
+    if image.mode.startswith("I"):  # convert() would clip 16-bit grey to white
+        image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")

@@ -1,0 +1,67 @@
+"""`fastnoisy inspect`: what a data set holds."""
+
+import json
+from typing import Any
+
+import numpy as np
+
+from fastnoisy.files import PathLike
+from fastnoisy.shards.dataset import Dataset
+from fastnoisy.shards.format import ABSENT, QUARANTINE, SPLITS
+from fastnoisy.shards.oracle import oracle_labels
+
+_LISTED = 10
+
+
+def inspect(data: PathLike, *, verify: bool = False) -> dict[str, Any]:
+    """Return the counts, the class balance and the noise among verified samples. `verify` checks every checksum."""
+    dataset = Dataset(data)
+    if verify:
+        dataset.check_files(dataset.manifest["shards"], checksums=True)
+    given, verified, best = dataset.labels.given, dataset.labels.verified, dataset.labels.best()
+    splits = {}
+    for name in SPLITS:
+        if len(ids := dataset.split(name)):
+            has_given, has_verified = given[ids] != ABSENT, verified[ids] != ABSENT
+            splits[name] = {
+                "samples": len(ids),
+                "given": int(has_given.sum()),
+                "verified": int(has_verified.sum()),
+                "both": int((has_given & has_verified).sum()),
+            }
+    return {
+        "classes": dataset.classes,
+        "quarantined": dataset.manifest["quarantined"],
+        "quarantine_examples": _first_quarantined(dataset),
+        "splits": splits,
+        "class_counts": {
+            name: np.bincount(best[dataset.split(name)], minlength=len(dataset.classes)).tolist() for name in splits
+        },
+        "noise": _noise(dataset.classes, given, verified),
+        "oracle_noise": _noise(dataset.classes, given, oracle_labels(dataset)),
+        "shards": len(dataset.manifest["shards"]),
+        "bytes": sum(shard["bytes"] for shard in dataset.manifest["shards"]),
+        "format_version": dataset.manifest["format_version"],
+        "checksums_verified": verify,
+    }
+
+
+def _noise(classes: list[str], given: np.ndarray, truth: np.ndarray) -> dict[str, Any] | None:
+    both = (given != ABSENT) & (truth != ABSENT)
+    if not both.any():
+        return None
+    wrong = both & (given != truth)
+    pairs, counts = np.unique(truth[wrong].astype(np.int64) * len(classes) + given[wrong], return_counts=True)
+    confusions = [
+        {"true": classes[pairs[i] // len(classes)], "given": classes[pairs[i] % len(classes)], "count": int(counts[i])}
+        for i in np.argsort(-counts, kind="stable")[:_LISTED]
+    ]
+    return {"samples": int(both.sum()), "rate": float(wrong.sum() / both.sum()), "confusions": confusions}
+
+
+def _first_quarantined(dataset: Dataset) -> list[dict[str, str]]:
+    path = dataset.folder / QUARANTINE
+    if not path.is_file():
+        return []
+    with path.open(encoding="utf-8") as file:
+        return [json.loads(line) for _, line in zip(range(_LISTED), file, strict=False)]

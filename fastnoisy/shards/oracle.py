@@ -1,0 +1,9 @@
+"""The true labels that `--noise` hides. They score experiments; no method may import this module."""
+
+import numpy as np
+
+from fastnoisy.shards.dataset import Dataset, read_column
+
+
+def oracle_labels(dataset: Dataset) -> np.ndarray:
+    return read_column(dataset.folder, "oracle")
