@@ -1,0 +1,121 @@
+"""Softmax, one-hot and concatenation in one Triton launch.
+
+The one-hot half compares each column with the label and never indexes by it, so no label can leave the buffer.
+With g the gradient of the softmax half, dL/dz_i = p_i (g_i - <p, g>).
+"""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+from fastnoisy.kernels.launch import launch, new_output
+from fastnoisy.kernels.rows import body, edge, load_logits, normaliser, program_rows, tiling
+
+
+@triton.jit
+def _softmax(logits: tl.tensor, offsets: tl.tensor, mask: tl.tensor, norm: tl.tuple) -> tl.tensor:
+    return tl.exp(load_logits(logits, offsets, mask) - norm[0][:, None] - norm[1][:, None])
+
+
+@triton.jit(do_not_specialize=["count"])
+def _forward(
+    logits: tl.tensor,
+    labels: tl.tensor,
+    out: tl.tensor,
+    norms: tl.tensor,
+    count: int,
+    CLASSES: tl.constexpr,
+    ROWS: tl.constexpr,
+    EDGE: tl.constexpr,
+    BODY: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    rows, live = program_rows(count, ROWS)
+    starts = rows * CLASSES
+    left, right = 2 * starts, 2 * starts + CLASSES
+    hot = (right + tl.load(labels + rows, live, other=-1).to(tl.int64))[:, None]
+    norm = normaliser(logits, starts, live, CLASSES, EDGE, BODY, BLOCK)
+    tl.store(norms + 2 * rows, norm[0], live)
+    tl.store(norms + 2 * rows + 1, norm[1], live)
+    offsets, mask = edge(left, live, CLASSES, EDGE, BODY)
+    tl.store(out + offsets, _softmax(logits, offsets - starts[:, None], mask, norm), mask)
+    offsets, mask = edge(right, live, CLASSES, EDGE, BODY)
+    tl.store(out + offsets, (offsets == hot).to(tl.float32), mask)
+    for at in range(0, BODY, BLOCK):
+        tile, inside = body(left, at, BODY, BLOCK)
+        tl.store(out + tile, _softmax(logits, tile - starts[:, None], inside, norm), inside)
+        tile, inside = body(right, at, BODY, BLOCK)
+        tl.store(out + tile, (tile == hot).to(tl.float32), inside)
+
+
+@triton.jit
+def _load_pair(tensors: tl.tuple, offsets: tl.tensor, mask: tl.tensor, starts: tl.tensor, norm: tl.tuple) -> tl.tuple:
+    """Return p and g. p is computed again, because the output holds it in too few digits for g - <p, g>."""
+    g = tl.load(tensors[1] + (offsets + starts[:, None]), mask, other=0.0).to(tl.float32)
+    return _softmax(tensors[0], offsets, mask, norm), g
+
+
+@triton.jit(do_not_specialize=["count"])
+def _backward(
+    logits: tl.tensor,
+    norms: tl.tensor,
+    upstream: tl.tensor,
+    grad: tl.tensor,
+    count: int,
+    CLASSES: tl.constexpr,
+    ROWS: tl.constexpr,
+    EDGE: tl.constexpr,
+    BODY: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    rows, live = program_rows(count, ROWS)
+    starts = rows * CLASSES
+    norm = (tl.load(norms + 2 * rows, live, other=0.0), tl.load(norms + 2 * rows + 1, live, other=0.0))
+    offsets, mask = edge(starts, live, CLASSES, EDGE, BODY)
+    p, g = _load_pair((logits, upstream), offsets, mask, starts, norm)
+    pg = tl.sum(p * g, 1)
+    for at in range(0, BODY, BLOCK):
+        tile, inside = body(starts, at, BODY, BLOCK)
+        more = _load_pair((logits, upstream), tile, inside, starts, norm)
+        pg += tl.sum(more[0] * more[1], 1)
+    tl.store(grad + offsets, p * (g - pg[:, None]), mask)
+    for at in range(0, BODY, BLOCK):
+        tile, inside = body(starts, at, BODY, BLOCK)
+        more = _load_pair((logits, upstream), tile, inside, starts, norm)
+        tl.store(grad + tile, more[0] * (more[1] - pg[:, None]), inside)
+
+
+@torch.library.custom_op("fastnoisy::softmax_one_hot", mutates_args=())
+def softmax_one_hot(logits: torch.Tensor, labels: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    (count, classes), (grid, constants) = logits.shape, tiling(*logits.shape)
+    out, norms = new_output(logits, count, 2 * classes), logits.new_empty((count, 2), dtype=torch.float32)
+    launch(_forward, grid, logits, labels, out, norms, count, **constants)
+    return out.to(logits.dtype), norms
+
+
+@softmax_one_hot.register_fake
+def _allocate(logits: torch.Tensor, labels: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    count, classes = logits.shape
+    return logits.new_empty(count, 2 * classes), logits.new_empty((count, 2), dtype=torch.float32)
+
+
+@torch.library.custom_op("fastnoisy::softmax_one_hot_backward", mutates_args=())
+def _gradient(logits: torch.Tensor, norms: torch.Tensor, upstream: torch.Tensor) -> torch.Tensor:
+    grid, constants = tiling(*logits.shape)
+    grad = new_output(logits, *logits.shape)
+    launch(_backward, grid, logits, norms, upstream.contiguous(), grad, len(logits), **constants)
+    return grad.to(logits.dtype)
+
+
+def _remember(ctx: Any, inputs: tuple, output: tuple) -> None:
+    ctx.save_for_backward(inputs[0], output[1])
+    ctx.mark_non_differentiable(output[1])
+    ctx.set_materialize_grads(False)
+
+
+softmax_one_hot.register_autograd(
+    lambda ctx, upstream, _: (_gradient(*ctx.saved_tensors, upstream), None), setup_context=_remember
+)
+_gradient.register_fake(lambda logits, *_: torch.empty_like(logits))

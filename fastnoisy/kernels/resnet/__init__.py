@@ -1,0 +1,1 @@
+"""Triton kernels for training a timm ResNet. Activations are contiguous (batch, height, width, channels)."""

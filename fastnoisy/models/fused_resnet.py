@@ -1,0 +1,61 @@
+"""The training forward pass of a timm ResNet on the fused kernels. It reads the model's own modules and changes none."""
+
+from typing import Any
+
+import torch
+from timm.models.resnet import BasicBlock, Bottleneck, ResNet
+from torch import nn
+from torch.nn import functional as F
+
+from fastnoisy.kernels.resnet.batch_norm import batch_norm
+from fastnoisy.kernels.resnet.pointwise import Junction, closing, opening
+from fastnoisy.kernels.resnet.stem import pooled_batch_norm
+
+_PLAIN_PARTS = (nn.Sequential, nn.Conv2d, nn.BatchNorm2d, nn.ReLU, nn.Identity, BasicBlock, Bottleneck)
+
+
+def can_fuse(model: nn.Module) -> bool:
+    """Say whether this is a ResNet, ResNeXt or wide ResNet with the classic stem and nothing but plain blocks."""
+    if type(model) is not ResNet or type(model.conv1) is not nn.Conv2d or type(model.maxpool) is not nn.MaxPool2d:
+        return False
+    parts = [part for top in (model.bn1, model.act1, *_blocks(model)) for part in top.modules()]
+    return all(type(part) in _PLAIN_PARTS and getattr(part, "num_features", 16) % 16 == 0 for part in parts)
+
+
+def fused_features(model: Any, images: torch.Tensor) -> torch.Tensor:
+    """Return `model.forward_features(images)` in training mode, computed in the images' dtype."""
+    with torch.autocast(images.device.type, enabled=False):
+        x, junction = pooled_batch_norm(_convolve(images.permute(0, 2, 3, 1), model.conv1), model.bn1), None
+        for block in _blocks(model):
+            if type(block) is Bottleneck:
+                x, junction = _bottleneck(block, x, junction)
+            else:
+                x = _basic_block(block, x)
+        return x.permute(0, 3, 1, 2)
+
+
+def _blocks(model: Any) -> list[nn.Module]:
+    return [*model.layer1, *model.layer2, *model.layer3, *model.layer4]
+
+
+def _convolve(x: torch.Tensor, conv: nn.Conv2d) -> torch.Tensor:
+    weight = conv.weight.to(x.dtype, memory_format=torch.channels_last)
+    out = F.conv2d(x.permute(0, 3, 1, 2), weight, None, conv.stride, conv.padding, conv.dilation, conv.groups)
+    return out.permute(0, 2, 3, 1).contiguous()
+
+
+def _bottleneck(block: Any, x: torch.Tensor, before: Junction | None) -> tuple[torch.Tensor, Junction]:
+    after = Junction()
+    x, shortcut, sums = opening(x, block.conv1, block.stride, before)
+    x = batch_norm(_convolve(batch_norm(x, block.bn1, sums=sums), block.conv2), block.bn2)
+    if block.downsample is not None:
+        shortcut = closing(shortcut, block.downsample[0], block.downsample[1], None, after)
+    return closing(x, block.conv3, block.bn3, shortcut, after), after
+
+
+def _basic_block(block: Any, x: torch.Tensor) -> torch.Tensor:
+    shortcut = x
+    if block.downsample is not None:
+        shortcut = batch_norm(_convolve(x, block.downsample[0]), block.downsample[1], relu=False)
+    x = batch_norm(_convolve(x, block.conv1), block.bn1)
+    return batch_norm(_convolve(x, block.conv2), block.bn2, shortcut)

@@ -1,0 +1,115 @@
+"""The fused ResNet against timm's own forward pass in float64."""
+
+import copy
+
+import pytest
+import timm
+import torch
+from helpers import DEVICE, relative_error
+from timm.models.resnet import BasicBlock, Bottleneck, ResNet
+from torch import nn
+
+from fastnoisy.kernels.resnet.batch_norm import batch_norm
+from fastnoisy.kernels.resnet.stem import pooled_batch_norm
+from fastnoisy.models.fused_resnet import can_fuse, fused_features
+
+pytestmark = pytest.mark.device
+
+
+@pytest.fixture(autouse=True)
+def exact_convolutions():
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        yield
+
+
+def randomised(module, spread=1.0):
+    """Give the norms weights of both signs, so that no branch is switched off and the pool picks minima too."""
+    for norm in module.modules():
+        if isinstance(norm, nn.BatchNorm2d):
+            nn.init.normal_(norm.weight, 0.3, spread)
+            nn.init.normal_(norm.bias, 0, 0.3)
+    return module.to(DEVICE)
+
+
+def results(module, out, upstream, *inputs):
+    grads = torch.autograd.grad(out, [*inputs, *module.parameters()], upstream.to(out.dtype))
+    return [out, *grads, *module.buffers()]
+
+
+def errors(actual, expected):
+    return [relative_error(*pair) for pair in zip(actual, expected, strict=True)]
+
+
+def nchw(x):
+    return x.double().permute(0, 3, 1, 2)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.float16, 2e-3)], ids=str)
+@pytest.mark.parametrize(("residual", "relu"), [(True, True), (False, True), (False, False)])
+@pytest.mark.parametrize("shape", [(2, 1, 3, 16), (3, 13, 11, 48), (2, 5, 5, 256)], ids=str)
+def test_batch_norm(shape, residual, relu, dtype, tolerance):
+    norm = randomised(nn.BatchNorm2d(shape[3]))
+    exact = copy.deepcopy(norm).double()
+    inputs = [(torch.randn(shape, device=DEVICE) + 1).to(dtype).requires_grad_() for _ in range(1 + residual)]
+    upstream = torch.randn(shape, device=DEVICE).to(dtype)
+    expected = exact(nchw(inputs[0])) + (nchw(inputs[1]) if residual else 0)
+    expected = (expected.relu() if relu else expected).permute(0, 2, 3, 1)
+    out = batch_norm(inputs[0], norm, *inputs[1:], relu=relu)
+    assert max(errors(results(norm, out, upstream, *inputs), results(exact, expected, upstream, *inputs))) < tolerance
+
+
+@pytest.mark.parametrize("shape", [(2, 8, 8, 16), (3, 7, 10, 64), (5, 1, 1, 32)], ids=str)
+def test_pooled_batch_norm(shape):
+    norm = randomised(nn.BatchNorm2d(shape[3]))
+    exact, x = copy.deepcopy(norm).double(), torch.randn(shape, device=DEVICE, requires_grad=True)
+    expected = nn.functional.max_pool2d(exact(nchw(x)).relu(), 3, 2, 1).permute(0, 2, 3, 1)
+    upstream = torch.randn_like(expected)
+    actual = results(norm, pooled_batch_norm(x, norm), upstream, x)
+    assert max(errors(actual, results(exact, expected, upstream, x))) < 1e-5
+
+
+@pytest.mark.parametrize(("block", "layers"), [(Bottleneck, (2, 1, 1, 1)), (BasicBlock, (1, 1, 1, 1))])
+def test_whole_network(block, layers):
+    model = randomised(ResNet(block, layers, num_classes=0, channels=(16, 16, 32, 32)))
+    exact, images = copy.deepcopy(model).double(), torch.randn(3, 3, 37, 42, device=DEVICE)
+    assert can_fuse(model)
+    expected = exact.forward_features(images.double())
+    upstream = torch.randn_like(expected)
+    actual = results(model, fused_features(model, images), upstream)
+    assert max(errors(actual, results(exact, expected, upstream))) < 5e-4
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["resnet50", "resnet18", "resnext50_32x4d"])
+def test_bf16_is_as_close_to_fp32_as_autocast_is(name):
+    model = randomised(timm.create_model(name, num_classes=0), spread=0.1)
+    images = torch.randn(24, 3, 136, 136, device=DEVICE).bfloat16().contiguous(memory_format=torch.channels_last)
+    exact, stock = copy.deepcopy(model), copy.deepcopy(model)
+    out = exact.forward_features(images.float())
+    upstream = torch.randn_like(out)
+    expected = results(exact, out, upstream)
+    with torch.autocast("cuda", torch.bfloat16):
+        out = stock.forward_features(images)
+    theirs = torch.tensor(errors(results(stock, out, upstream), expected))
+    ours = torch.tensor(errors(results(model, fused_features(model, images), upstream), expected))
+    print(f"{name}: mean relative error {ours.mean():.4f} fused, {theirs.mean():.4f} autocast")
+    assert ours.mean() < 1.1 * theirs.mean()
+    assert (ours < 2 * theirs + 0.01).all()
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    {
+        "resnet50": True,
+        "resnet18": True,
+        "resnext50_32x4d": True,
+        "resnet50d": False,
+        "seresnet18": False,
+        "resnet50_gn": False,
+        "resnetblur18": False,
+        "test_vit": False,
+    }.items(),
+)
+def test_only_plain_resnets_are_fused(name, expected):
+    with torch.device("meta"):
+        assert can_fuse(timm.create_model(name)) == expected
