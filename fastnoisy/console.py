@@ -1,4 +1,4 @@
-"""Messages and progress bars, on stderr and from rank 0 only."""
+"""Messages and progress bars, on stderr and by default from rank 0 only."""
 
 import os
 
@@ -15,8 +15,8 @@ def _stderr() -> Console:
     return plain_console(stderr=True, quiet=os.environ.get("RANK", "0") != "0")
 
 
-def say(message: str) -> None:
-    _stderr().print(message, soft_wrap=True)
+def say(message: str, *, every_rank: bool = False) -> None:
+    (plain_console(stderr=True) if every_rank else _stderr()).print(message, soft_wrap=True)
 
 
 def progress_bar() -> Progress:

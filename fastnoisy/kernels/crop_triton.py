@@ -31,14 +31,18 @@ def _weight(tap: tl.tensor, centre: tl.tensor, radius: tl.tensor, extent: tl.ten
 
 
 @triton.jit
-def _crop(table: tl.tensor, scale: tl.tensor, shift: tl.tensor, out: tl.tensor, size: int, PIXELS: tl.constexpr) -> None:
+def _crop(
+    table: tl.tensor, scale: tl.tensor, shift: tl.tensor, out: tl.tensor, size: int, PIXELS: tl.constexpr
+) -> None:
     entry = table + tl.program_id(0) * _FIELDS
     corner = tl.load(entry).to(tl.pointer_type(tl.uint8))
     plane, pitch, step = tl.load(entry + 1), tl.load(entry + 2).to(tl.int32), tl.load(entry + 3).to(tl.int32)
     width, height, flip = tl.load(entry + 4).to(tl.int32), tl.load(entry + 5).to(tl.int32), tl.load(entry + 6)
     pixels = tl.program_id(1) * PIXELS + tl.arange(0, PIXELS)
     centre_y, first_y, radius_y, taps_y = _filter(pixels // size, height, size)
-    centre_x, first_x, radius_x, taps_x = _filter(tl.where(flip != 0, size - 1 - pixels % size, pixels % size), width, size)
+    centre_x, first_x, radius_x, taps_x = _filter(
+        tl.where(flip != 0, size - 1 - pixels % size, pixels % size), width, size
+    )
     red = tl.zeros([PIXELS], tl.float32)
     green, blue, total = red, red, red
     i = 0
@@ -77,7 +81,9 @@ def crop_batch(
     layout = np.array([(image.data_ptr(), *image.stride(), *image.shape) for image in images], np.int64).reshape(-1, 7)
     address, plane, pitch, step, channels, full_height, full_width = layout.T
     left, top, width, height = windows.T
-    outside = (left < 0) | (top < 0) | (width < 1) | (height < 1) | (left + width > full_width) | (top + height > full_height)
+    outside = (
+        (left < 0) | (top < 0) | (width < 1) | (height < 1) | (left + width > full_width) | (top + height > full_height)
+    )
     if (outside | (channels != 3)).any():
         raise FastnoisyError("Each image needs three channels, and a window that lies inside it.")
     table = torch.empty(len(images), _FIELDS.value, dtype=torch.int64, pin_memory=scale.is_cuda)

@@ -27,7 +27,7 @@ def _terms(a: tl.tensor, b: tl.tensor, offsets: tl.tensor, mask: tl.tensor, norm
 
 @triton.jit
 def _row_weights(weights: tl.tensor, rows: tl.tensor, live: tl.tensor, count: int) -> tl.tensor:
-    if weights is None:  # noqa: SIM108
+    if weights is None:
         weight = tl.where(live, 1.0 / count, 0.0)
     else:
         weight = tl.load(weights + rows, live, other=0.0).to(tl.float32)

@@ -55,7 +55,9 @@ class _Opening(torch.autograd.Function):
         (x, matrix), junction = ctx.saved_tensors, ctx.junction
         d_weight = outer_sum(upstream, x)[:, :, None, None]
         gate = None if junction is None else junction.bits
-        product = matmul(upstream, matrix, addend=skipped, addend_stride=ctx.stride, gate=gate, moments=gate is not None)
+        product = matmul(
+            upstream, matrix, addend=skipped, addend_stride=ctx.stride, gate=gate, moments=gate is not None
+        )
         if product.sums is not None:
             junction.gradient_sums = product.sums.sum(0, keepdim=True)
         return product.out, d_weight, None, None

@@ -69,7 +69,9 @@ def _spread(
     for window in tl.static_range(4):
         inside = (live & (out_y + window // 2 < out_height) & (out_x + window % 2 < out_width))[:, None]
         source = offsets + (window // 2 * out_width + window % 2) * channels
-        windows = windows + ((tl.load(upstream + source, inside, other=0.0), tl.load(places + source, inside, other=0)),)  # noqa: RUF005
+        windows = windows + (
+            (tl.load(upstream + source, inside, other=0.0), tl.load(places + source, inside, other=0)),
+        )
     for pixel in tl.static_range(4):
         g = tl.zeros([ROWS, COLUMNS], tl.float32)
         for window in tl.static_range(4):

@@ -61,7 +61,9 @@ def _records(
 ) -> Iterator[tuple[int, list[str]]]:
     """Yield each row's line number and its path, label, true label and split, with "" for none."""
     header_line, delimiter, names = _find_header(source, file)
-    wanted = [_column_name(name) for name in ("path", label_column or "label", true_label_column or "true_label", "split")]
+    wanted = [
+        _column_name(name) for name in ("path", label_column or "label", true_label_column or "true_label", "split")
+    ]
     required = [wanted[1]] if label_column or wanted[2] not in names else []
     for name in required + ([wanted[2]] if true_label_column else []):
         if name not in names:

@@ -1,0 +1,33 @@
+"""What a method asks the loader for, and what it gets."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+
+@dataclass(frozen=True)
+class Stream:
+    """Samples that each step draws from. The first stream is the main one: an epoch visits each of its ids once."""
+
+    ids: np.ndarray
+    batch_size: int
+    """Over all ranks."""
+    draws: int | None = None
+    """Samples in an epoch, if not one visit of each. The ids are shuffled again each time they run out."""
+
+
+@dataclass(frozen=True)
+class Batch:
+    """A rank's part of a step: the rows of the first stream, then those of the next.
+
+    Its shape is the same in every step. Rows that only fill it up hold real images, and have weight 0.
+    """
+
+    images: torch.Tensor
+    """Normalised, and channels_last."""
+    ids: torch.Tensor
+    weights: torch.Tensor
+    """Weighted sums, averaged over the ranks, are means over each stream's global batch."""
+    rows: tuple[int, ...]
+    """How many belong to each stream."""

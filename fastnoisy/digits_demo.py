@@ -1,0 +1,49 @@
+"""`fastnoisy demo`: the whole pipeline on scikit-learn's digits, with no network and no GPU."""
+
+import tempfile
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from fastnoisy.files import PathLike
+from fastnoisy.hashing import shuffled
+from fastnoisy.loading.loader import has_dali
+from fastnoisy.shards.format import MANIFEST
+from fastnoisy.shards.writer import shard
+from fastnoisy.training import api
+from fastnoisy.training.engines import has_deepspeed
+
+NOISE = 0.5
+VERIFIED = 0.1
+
+
+def demo(out: PathLike | None = None) -> dict[str, dict[str, Any]]:
+    """Train ce, dat and expertnet on noisy digits, and return each one's test result. `out` keeps the files."""
+    with tempfile.TemporaryDirectory(prefix="fastnoisy-") if out is None else nullcontext(out) as place:
+        data = Path(place) / "data"
+        if not (data / MANIFEST).exists():
+            with tempfile.TemporaryDirectory(prefix="fastnoisy-") as source:
+                _write_digits(Path(source))
+                shard(source, data, noise=f"symmetric:{NOISE}", verified_fraction=VERIFIED)
+        results = {}
+        for method in ("ce", "dat", "expertnet"):
+            run = Path(place) / method
+            engine, loader = "deepspeed" if has_deepspeed() else "torch", "dali" if has_dali() else "torchvision"
+            summary = api.train(data, run, recipe="demo", method=method, engine=engine, loader=loader)
+            last = api.eval(run, checkpoint="last")["accuracy"]
+            results[method] = api.eval(run) | {"last_accuracy": last, "summary": summary}
+        return results
+
+
+def _write_digits(folder: Path) -> None:
+    from sklearn.datasets import load_digits
+
+    digits = load_digits()
+    for place, row in enumerate(shuffled(np.arange(len(digits.target)), "demo")):
+        split = "test" if place < 360 else "val" if place < 540 else "train"
+        path = folder / split / str(digits.target[row]) / f"{row}.png"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray((digits.images[row] * 255 / 16).astype(np.uint8)).save(path)

@@ -1,0 +1,1 @@
+"""From sample ids to batches on the device: the order, the crops and the decoders."""

@@ -1,0 +1,133 @@
+"""Choosing a decoder, checking it, and keeping it ahead of the GPU."""
+
+import itertools
+import os
+import time
+from collections import deque
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from importlib.util import find_spec
+
+import torch
+
+from fastnoisy.batches import Batch
+from fastnoisy.console import say
+from fastnoisy.errors import FastnoisyError
+from fastnoisy.kernels.dispatch import use_triton
+from fastnoisy.loading.decoder import Decoder, Pixels
+from fastnoisy.loading.order import Plan
+from fastnoisy.loading.torchvision_decoder import TorchvisionDecoder
+from fastnoisy.settings import usable_cores
+from fastnoisy.shards.dataset import Dataset
+
+_AHEAD = 2
+_MOST_WORKERS = 12
+_TOLERANCE = 6.0
+"""Of an image's mean difference between decoders, in levels of 255. Chroma upsampling alone gives up to about 3."""
+
+
+def has_dali() -> bool:
+    return find_spec("nvidia") is not None and find_spec("nvidia.dali") is not None
+
+
+def choose_decoder(name: str, device: torch.device) -> type[Decoder]:
+    if name == "auto":
+        name = "dali" if device.type == "cuda" and has_dali() else "torchvision"
+    if name == "dali":
+        if not has_dali():
+            raise FastnoisyError(
+                "DALI is not installed. Install fastnoisy's `dali` extra, or use --loader torchvision."
+            )
+        from fastnoisy.loading.dali_decoder import DaliDecoder
+
+        return DaliDecoder
+    if name == "nvjpeg":
+        if not use_triton("auto", device):
+            raise FastnoisyError("--loader nvjpeg needs a CUDA device and Triton. Use --loader auto.")
+        from fastnoisy.loading.nvjpeg_decoder import NvjpegDecoder
+
+        return NvjpegDecoder
+    return TorchvisionDecoder
+
+
+class Loader:
+    """Turns plans into batches. On a GPU it works ahead, in a thread and on a stream of its own.
+
+    On the CPU it decodes between steps: a background thread would only stall the barriers of the step's own threads.
+    """
+
+    def __init__(self, dataset: Dataset, pixels: Pixels, decoder: type[Decoder], workers: int | None = None) -> None:
+        self._device, self._on_gpu = pixels.device, pixels.device.type == "cuda"
+        cores = usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+        workers = workers or max(1, min(cores - self._on_gpu, _MOST_WORKERS))
+        self._reference = TorchvisionDecoder(dataset, pixels, workers)
+        self.decoder = self._reference if decoder is TorchvisionDecoder else decoder(dataset, pixels, workers)
+        self._checked = False
+        self.waited = 0.0
+        """Seconds that the caller has spent waiting for batches."""
+        if self._on_gpu:
+            self._stream = torch.cuda.Stream(self._device, priority=-1)
+            self._thread = ThreadPoolExecutor(1, "prefetch", torch.cuda.set_device, (self._device,))
+
+    def batches(self, plans: Iterable[Plan]) -> Iterator[Batch]:
+        if self._on_gpu:
+            yield from self._prefetched(iter(plans))
+            return
+        for plan in plans:
+            started = time.perf_counter()
+            batch = self._load(plan)
+            self.waited += time.perf_counter() - started
+            yield batch
+
+    def _prefetched(self, plans: Iterator[Plan]) -> Iterator[Batch]:
+        loading: deque[Future] = deque()
+        in_use: deque[torch.cuda.Event] = deque()
+        compute = torch.cuda.current_stream(self._device)
+        while True:
+            loading.extend(
+                self._thread.submit(self._load_aside, p) for p in itertools.islice(plans, _AHEAD + 1 - len(loading))
+            )
+            if not loading:
+                return
+            if len(in_use) == _AHEAD:
+                in_use.popleft().synchronize()  # bounds the batches in flight; the GPU still has a step queued
+            started = time.perf_counter()
+            batch, ready = loading.popleft().result()
+            self.waited += time.perf_counter() - started
+            compute.wait_event(ready)
+            for tensor in (batch.images, batch.ids, batch.weights):
+                tensor.record_stream(compute)
+            yield batch
+            in_use.append(compute.record_event(torch.cuda.Event(blocking=True)))
+
+    def _load_aside(self, plan: Plan) -> tuple[Batch, torch.cuda.Event]:
+        with torch.cuda.stream(self._stream):
+            return self._load(plan), self._stream.record_event()
+
+    def _load(self, plan: Plan) -> Batch:
+        ids, weights = (torch.from_numpy(values) for values in (plan.ids, plan.weights))
+        if self._on_gpu:
+            ids, weights = (values.pin_memory().to(self._device, non_blocking=True) for values in (ids, weights))
+        return Batch(self._decode(plan), ids, weights, plan.rows)
+
+    def _decode(self, plan: Plan) -> torch.Tensor:
+        """Decode, and change to torchvision if another decoder fails, or disagrees with it on the first batch."""
+        if self.decoder is self._reference:
+            return self._reference.decode(plan)
+        try:
+            images = self.decoder.decode(plan)
+        except (RuntimeError, FastnoisyError) as error:
+            return self._fall_back(self._reference.decode(plan), f"failed ({str(error).strip().splitlines()[-1]})")
+        if not self._checked:
+            self._checked, expected = True, self._reference.decode(plan)
+            if images.shape != expected.shape:
+                return self._fall_back(expected, f"gave images of shape {tuple(images.shape)}")
+            levels = (images.float() - expected.float()).abs() / self._reference.pixels.scale[:, None, None]
+            if not (worst := levels.mean((1, 2, 3)).max().item()) <= _TOLERANCE:
+                return self._fall_back(expected, f"differs from torchvision by {worst:.1f} of 255 levels")
+        return images
+
+    def _fall_back(self, images: torch.Tensor, reason: str) -> torch.Tensor:
+        say(f"The {self.decoder.name} decoder {reason}. Going on with the torchvision decoder.", every_rank=True)
+        self.decoder = self._reference
+        return images

@@ -1,0 +1,85 @@
+"""Which samples each rank sees in each pass. It is a pure function of the seed, the epoch and the ids."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from fastnoisy.batches import Stream
+from fastnoisy.cluster import Cluster
+from fastnoisy.hashing import shuffled
+from fastnoisy.loading.crops import centre_windows, random_flips, random_windows
+from fastnoisy.settings import Settings
+from fastnoisy.shards.dataset import Dataset
+
+_MOST_IN_EVALUATION = 256
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A Batch before it is decoded."""
+
+    ids: np.ndarray
+    weights: np.ndarray
+    rows: tuple[int, ...]
+    windows: np.ndarray
+    flips: np.ndarray
+    size: int
+
+
+def steps_in_epoch(streams: Sequence[Stream]) -> int:
+    return math.ceil(len(streams[0].ids) / streams[0].batch_size)
+
+
+def draws_before(stream: Stream, step: int) -> int:
+    """Return how many samples the stream has given, over all ranks, in the epoch's first `step` steps."""
+    return min(step * stream.batch_size, stream.draws or len(stream.ids))
+
+
+def training_plans(
+    dataset: Dataset, streams: Sequence[Stream], settings: Settings, epoch: int, size: int, cluster: Cluster
+) -> Iterator[Plan]:
+    """Yield `settings.accumulation` plans for each step. The global batches are the same on any number of ranks."""
+    steps, key = steps_in_epoch(streams), (settings.seed, epoch)
+    orders = [_order(stream, draws_before(stream, steps), *key, number) for number, stream in enumerate(streams)]
+    slots = cluster.size * settings.accumulation
+    rows = tuple(max(math.ceil(stream.batch_size / slots), 1) for stream in streams)
+    if rows == (1,):
+        rows = (2,)  # BatchNorm cannot train on one image
+    for step in range(steps):
+        for slot in range(cluster.rank, slots, cluster.size):
+            ids, visits, weights = [], [], []
+            for number, (stream, order, count) in enumerate(zip(streams, orders, rows, strict=True)):
+                in_batch = slot * count + np.arange(count)
+                in_epoch = step * stream.batch_size + in_batch
+                ids.append(order[in_epoch % len(order)])
+                visits.append(in_epoch // len(stream.ids) * len(streams) + number)
+                real = (in_batch < stream.batch_size) & (in_epoch < len(order))
+                weights.append(real * np.float32(cluster.size / stream.batch_size))
+            batch = np.concatenate(ids)
+            draw = batch + np.concatenate(visits) * len(dataset)  # each further visit in an epoch gets its own crop
+            windows = random_windows(_sides(dataset, batch), draw, settings.min_crop_area, *key)
+            yield Plan(batch, np.concatenate(weights), rows, windows, random_flips(draw, *key) & settings.flip, size)
+
+
+def evaluation_plans(
+    dataset: Dataset, ids: np.ndarray, settings: Settings, size: int, cluster: Cluster
+) -> Iterator[Plan]:
+    """Yield the same number of plans on each rank. Each id has weight 1 once, in a batch that no rank count changes."""
+    batches = math.ceil(len(ids) / min(settings.batch_size, _MOST_IN_EVALUATION))
+    count = math.ceil(len(ids) / batches)
+    for first in range(0, batches, cluster.size):
+        places = (first + cluster.rank) * count + np.arange(count)
+        batch, weights = ids[places % len(ids)], (places < len(ids)).astype(np.float32)
+        windows = centre_windows(_sides(dataset, batch), settings.eval_crop)
+        yield Plan(batch, weights, (count,), windows, np.zeros(count, bool), size)
+
+
+def _order(stream: Stream, draws: int, *key: int) -> np.ndarray:
+    laps = range(math.ceil(draws / len(stream.ids)))
+    return np.concatenate([shuffled(stream.ids, *key, "order", lap) for lap in laps])[:draws]
+
+
+def _sides(dataset: Dataset, ids: np.ndarray) -> np.ndarray:
+    return np.stack([dataset.width[ids], dataset.height[ids]], 1).astype(np.int64)

@@ -1,0 +1,60 @@
+"""Decoding on the CPU with torchvision, in threads that write straight into the (pinned) batch."""
+
+import warnings
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import torch
+from torchvision.io import ImageReadMode, decode_image
+
+from fastnoisy.errors import FastnoisyError
+from fastnoisy.loading.decoder import Decoder, Pixels
+from fastnoisy.loading.order import Plan
+from fastnoisy.shards.dataset import Dataset
+
+warnings.filterwarnings("ignore", "The image decoding and encoding capabilities of TorchVision", DeprecationWarning)
+
+
+def decode_sample(dataset: Dataset, sample: int) -> torch.Tensor:
+    """Return a whole image as uint8 (3, height, width)."""
+    try:
+        image = decode_image(torch.from_numpy(dataset.read(sample)), ImageReadMode.RGB)
+        if image.shape != (3, dataset.height[sample], dataset.width[sample]):
+            raise RuntimeError("its size is not the one in the index")
+    except RuntimeError as error:
+        shard = dataset.folder / dataset.manifest["shards"][dataset.shard[sample]]["name"]
+        raise FastnoisyError(
+            f"{dataset.keys()[sample]} in {shard} cannot be decoded: {str(error).splitlines()[0]}. "
+            f"Look for damage with `fastnoisy inspect {dataset.folder} --verify`."
+        ) from error
+    return image
+
+
+class TorchvisionDecoder(Decoder):
+    name = "torchvision"
+
+    def __init__(self, dataset: Dataset, pixels: Pixels, workers: int) -> None:
+        super().__init__(dataset, pixels, workers)
+        self._pool = ThreadPoolExecutor(workers, "decode")
+
+    def decode(self, plan: Plan) -> torch.Tensor:
+        count, pinned = len(plan.ids), self.pixels.device.type == "cuda"
+        batch = torch.empty(count, plan.size, plan.size, 3, dtype=torch.uint8, pin_memory=pinned)
+        out, rows = batch.numpy(), iter(range(count))
+        if self.workers == 1:
+            self._fill(out, plan, rows)
+        else:  # the threads take rows from the one iterator until it is empty
+            list(self._pool.map(lambda _: self._fill(out, plan, rows), range(self.workers)))
+        return self.pixels.normalise(batch)
+
+    def _fill(self, out: np.ndarray, plan: Plan, rows: Iterator[int]) -> None:
+        ids, windows, flips = plan.ids.tolist(), plan.windows.tolist(), plan.flips.tolist()
+        for row in rows:
+            left, top, width, height = windows[row]
+            # Views are taken in numpy: each torch call gives up the GIL, and many threads then queue to get it back.
+            window = decode_sample(self.dataset, ids[row]).numpy()[None, :, top : top + height, left : left + width]
+            resized = torch.nn.functional.interpolate(
+                torch.from_numpy(window), (plan.size, plan.size), mode="bilinear", antialias=True
+            )
+            out[row] = (resized.flip(3) if flips[row] else resized).numpy()[0].transpose(1, 2, 0)

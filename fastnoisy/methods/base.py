@@ -1,0 +1,113 @@
+"""The interface between a method and the training loop.
+
+One step is one forward pass of `module`, `between`, one scalar loss and one backward pass. `module` and `loss` may be
+compiled, so they must not read a tensor's value on the host or change Python state.
+"""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import ClassVar, Protocol
+
+import numpy as np
+import torch
+from torch import nn
+
+from fastnoisy.batches import Batch, Stream
+from fastnoisy.models.backbone import Backbone
+from fastnoisy.models.classifier import Classifier
+from fastnoisy.settings import Settings
+from fastnoisy.shards.labels import Labels
+
+Tensors = tuple[torch.Tensor, ...]
+
+
+@dataclass(frozen=True)
+class Stage:
+    """A part of a run with its own learning-rate cycle."""
+
+    name: str
+    epochs: int
+    lr_scale: float = 1.0
+    restore: str | None = None
+    """Start from the weights that ended the stage of this name, or from those that were "best" on val."""
+
+
+class SideModel(Protocol):
+    def step(self, loss: torch.Tensor) -> None:
+        """Update the side model on the gradient of `loss`, averaged over the ranks."""
+
+
+class Services(Protocol):
+    """What the loop does for a method. Every rank must make the same calls."""
+
+    device: torch.device
+
+    def side_model(self, name: str, lr: float) -> SideModel:
+        """Give `method.extras[name]` an optimizer of its own, which is checkpointed."""
+
+    def logits(self, ids: np.ndarray) -> torch.Tensor:
+        """Return the classifier's logits for these sorted ids, in evaluation mode and on every rank."""
+
+
+class Method(ABC):
+    uses_verified: ClassVar[bool] = False
+    """Without it, the verified labels are hidden from the method."""
+    reads_given_label: ClassVar[bool] = False
+    """Whether `predict_with_label` does more than ignore the label."""
+
+    def __init__(self, settings: Settings, backbone: Backbone, classes: int) -> None:
+        """Build the networks. Evaluation does this too, with no labels."""
+        self.settings, self.classes = settings, classes
+        self.module = self.build_module(backbone)
+        """What the engine trains and shards."""
+        self.extras = nn.ModuleDict()
+        """Other state, which is saved with the weights and must be equal on all ranks."""
+
+    def build_module(self, backbone: Backbone) -> Classifier:
+        return Classifier(backbone, self.classes)
+
+    @classmethod  # noqa: B027
+    def check(cls, labels: Labels, classes: int) -> None:
+        """Raise FastnoisyError if the training labels cannot serve this method."""
+
+    @abstractmethod
+    def prepare(self, labels: Labels, services: Services) -> None:
+        """Get ready to train. `labels` has the training samples' labels and no others. Saved state is loaded later."""
+
+    def stages(self) -> list[Stage]:
+        return [Stage("train", self.settings.epochs)]
+
+    @abstractmethod
+    def start_epoch(self, epoch: int, stage: Stage) -> list[Stream]:
+        """Return the streams of an epoch, counted from 0 over all stages."""
+
+    def start_step(self, progress: float) -> None:  # noqa: B027
+        """Follow a schedule. `progress` goes from 0 to 1 over the run."""
+
+    def between(self, outputs: Tensors, batch: Batch) -> Tensors:
+        """Step side models, outside the compiled graph, and return what `loss` gets."""
+        return outputs
+
+    @abstractmethod
+    def loss(self, outputs: Tensors, batch: Batch) -> dict[str, torch.Tensor]:
+        """Return scalars to log, each weighted by `batch.weights`. The one called "loss" is minimised."""
+
+    def end_epoch(self, services: Services) -> None:  # noqa: B027
+        """Act before the epoch's validation and checkpoint."""
+
+    def predict_with_label(self, logits: torch.Tensor, given: torch.Tensor) -> torch.Tensor:
+        return logits
+
+    def main_stream(self, ids: np.ndarray) -> Stream:
+        return Stream(ids, min(self.settings.batch_size, len(ids)))
+
+    def second_stream(self, ids: np.ndarray, main: Stream) -> Stream:
+        """Return a stream that cycles through `ids`, at `clean_ratio` images for each one of the main stream."""
+        batch_size = max(1, round(self.settings.clean_ratio * main.batch_size))
+        return Stream(ids, batch_size, draws=max(1, len(main.ids) * batch_size // main.batch_size))
+
+
+def cross_entropy(logits: torch.Tensor, targets: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+    """Return the weighted sum of the rows' losses. Targets are class numbers or distributions."""
+    targets = targets if targets.is_floating_point() else targets.long()
+    return (nn.functional.cross_entropy(logits, targets, reduction="none") * weights).sum()

@@ -1,0 +1,121 @@
+"""ExpertNet (Ghiassi, Birke, Han and Chen): an Amateur reads the image, and an Expert corrects it with the given label.
+
+Each step runs the Amateur once, updates the Expert on the verified rows, and trains the Amateur on the updated
+Expert's distribution. Rows with only a given label train the Amateur too, through the Expert.
+"""
+
+import copy
+
+import numpy as np
+import torch
+from torch import nn
+
+from fastnoisy.batches import Batch, Stream
+from fastnoisy.errors import FastnoisyError
+from fastnoisy.hashing import stratified
+from fastnoisy.methods.base import Method, Services, Stage, Tensors, cross_entropy
+from fastnoisy.methods.confusion import draw_given, estimate_confusion
+from fastnoisy.models.backbone import Backbone
+from fastnoisy.models.expert import Expert
+from fastnoisy.settings import Settings
+from fastnoisy.shards.format import ABSENT
+from fastnoisy.shards.labels import Labels
+
+MAX_CLASSES = 10_000
+_MOST_HELD_OUT = 2000
+_FINAL_STEPS = 40
+_FINAL_LR = 3e-3
+
+
+class ExpertNet(Method):
+    uses_verified = True
+    reads_given_label = True
+
+    def __init__(self, settings: Settings, backbone: Backbone, classes: int) -> None:
+        super().__init__(settings, backbone, classes)
+        self.teacher = Expert(classes, settings.expertnet.expert_width, settings.kernels)
+        self.expert = copy.deepcopy(self.teacher)
+        self.extras.update({"teacher": self.teacher, "expert": self.expert})
+
+    @classmethod
+    def check(cls, labels: Labels, classes: int) -> None:
+        if classes > MAX_CLASSES:
+            raise FastnoisyError(f"The method expertnet takes up to {MAX_CLASSES} classes, not {classes}. Use dat.")
+        if not len(labels.with_both()):
+            raise FastnoisyError(
+                "The method expertnet needs training samples with both a given and a verified label, and there are "
+                "none. Fill in a `true_label` column, shard with --noise and --verified-fraction, or use --method dat."
+            )
+
+    def prepare(self, labels: Labels, services: Services) -> None:
+        self.labels, self.confusion = labels, estimate_confusion(labels, self.classes)
+        for expert in (self.teacher, self.expert):
+            expert.log_likelihood.copy_(torch.from_numpy(np.log(self.confusion.T)))
+        self.untrained = copy.deepcopy(self.expert)
+        self.side = services.side_model("teacher", self.settings.expertnet.expert_lr)
+        verified = labels.with_verified()
+        count = min(int(self.settings.expertnet.holdout * len(verified)), _MOST_HELD_OUT)
+        self.held_out = stratified(verified, labels.verified[verified], count, self.settings.seed, "expert")
+        self.ids, self.clean_ids = (np.setdiff1d(ids, self.held_out, True) for ids in (labels.with_any(), verified))
+        self.given, self.true = (torch.tensor(x, device=services.device) for x in (labels.given, labels.verified))
+
+    def start_epoch(self, epoch: int, stage: Stage) -> list[Stream]:
+        missing = np.flatnonzero((self.labels.verified != ABSENT) & (self.labels.given == ABSENT))
+        drawn = draw_given(self.confusion, self.labels.verified[missing], missing, self.settings.seed, epoch, "given")
+        self.given[torch.from_numpy(missing)] = torch.from_numpy(drawn).to(self.given)
+        main = self.main_stream(self.ids)
+        if len(self.clean_ids) >= self.settings.clean_ratio * len(self.ids):
+            return [main]
+        return [main, self.second_stream(self.clean_ids, main)]
+
+    def start_step(self, progress: float) -> None:
+        guidance = self.settings.expertnet.guidance
+        self.true_share = max(1 - progress / guidance, 0) if guidance else 0
+
+    def between(self, outputs: Tensors, batch: Batch) -> Tensors:
+        logits, given, true = outputs[0].detach(), self.given[batch.ids], self.true[batch.ids]
+        is_verified, true = true != ABSENT, true.clamp(min=0).long()
+        expert_loss = cross_entropy(self.teacher(logits, given), true, batch.weights * is_verified)
+        self.side.step(expert_loss)
+        with torch.no_grad():
+            targets = self.teacher(logits, given).softmax(1)
+            share = (self.true_share * is_verified)[:, None].to(targets.dtype)
+            targets.mul_(1 - share).scatter_add_(1, true[:, None], share)
+        return outputs[0], targets, expert_loss.detach()
+
+    def loss(self, outputs: Tensors, batch: Batch) -> dict[str, torch.Tensor]:
+        logits, targets, expert_loss = outputs
+        return {"loss": cross_entropy(logits, targets, batch.weights), "expert_ce": expert_loss}
+
+    def end_epoch(self, services: Services) -> None:
+        """Fit the Expert that predicts, on samples that the Amateur has not fitted: the teacher over-trusts it."""
+        self.expert.load_state_dict(self.untrained.state_dict())
+        if len(self.held_out) >= 4:
+            ids = torch.from_numpy(self.held_out).to(services.device)
+            _fit(self.expert, services.logits(self.held_out), self.given[ids], self.true[ids].long())
+
+    def predict_with_label(self, logits: torch.Tensor, given: torch.Tensor) -> torch.Tensor:
+        return self.expert(logits, given)
+
+
+def _fit(expert: Expert, logits: torch.Tensor, given: torch.Tensor, true: torch.Tensor) -> None:
+    """Train on the even samples, and keep the step whose gain on the odd ones is largest after two standard errors."""
+    optimizer = torch.optim.Adam(expert.parameters(), _FINAL_LR, fused=True)
+    best_gain, first = logits.new_zeros(()), None
+    best = nn.utils.parameters_to_vector(expert.parameters()).detach()
+    for _ in range(_FINAL_STEPS):
+        losses = nn.functional.cross_entropy(expert(logits, given), true, reduction="none")
+        with torch.no_grad():
+            first = losses[1::2].clone() if first is None else first
+            gains = first - losses[1::2]
+            gain = gains.mean() - 2 * gains.std() / len(gains) ** 0.5
+            best = torch.where(gain > best_gain, nn.utils.parameters_to_vector(expert.parameters()), best)
+            best_gain = torch.fmax(gain, best_gain)
+        losses[::2].mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    with torch.no_grad():
+        for parameter, values in zip(
+            expert.parameters(), best.split([p.numel() for p in expert.parameters()]), strict=True
+        ):
+            parameter.copy_(values.view_as(parameter))

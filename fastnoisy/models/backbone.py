@@ -1,0 +1,56 @@
+"""Any timm model as a function from images to fp32 features."""
+
+from typing import Any
+
+import timm
+import torch
+from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
+from torch import nn
+
+from fastnoisy.errors import FastnoisyError, unknown
+from fastnoisy.models import small_cnn  # noqa: F401 (registers the model)
+from fastnoisy.models.cuda_graph import GraphedCall
+
+
+class Backbone(nn.Module):
+    """Computes in the dtype of its images. Its weights stay fp32 and contiguous, which DeepSpeed needs."""
+
+    def __init__(self, name: str, *, pretrained: bool, image_size: int | None) -> None:
+        super().__init__()
+        self.net: Any = _create(name, pretrained)
+        config = self.net.pretrained_cfg
+        self.image_size: int = image_size or config["input_size"][-1]
+        self.has_fixed_size: bool = config.get("fixed_input_size", False)
+        if self.has_fixed_size and self.image_size != config["input_size"][-1]:
+            self.net = _create(name, pretrained, img_size=self.image_size)
+        self.mean, self.std = config.get("mean", IMAGENET_DEFAULT_MEAN), config.get("std", IMAGENET_DEFAULT_STD)
+        self.features: int = getattr(self.net, "head_hidden_size", None) or self.net.num_features
+        self.fused = False
+        """Train on the kernels of models/fused_resnet.py."""
+        self.graphed = False
+        """Replay training passes from a CUDA graph."""
+        self._graph: GraphedCall | None = None
+
+    def forward(self, images: torch.Tensor, *, eager: bool = False) -> torch.Tensor:
+        if self.training and self.graphed and not eager:
+            if self._graph is None or self._graph.input.shape != images.shape:
+                self._graph = None  # frees the last size's memory first
+                self._graph = GraphedCall(self, images, {"eager": True})
+            return self._graph(images)
+        with torch.autocast(images.device.type, torch.bfloat16, images.dtype == torch.bfloat16, cache_enabled=False):
+            if self.training and self.fused:
+                from fastnoisy.models.fused_resnet import fused_features
+
+                return self.net.forward_head(fused_features(self.net, images)).float()
+            return self.net(images).float()
+
+
+def _create(name: str, pretrained: bool, **options: Any) -> nn.Module:
+    if ":" not in name and not timm.is_model(name):
+        raise unknown("model", name, timm.list_models())
+    try:
+        return timm.create_model(name, pretrained=pretrained, num_classes=0, **options)
+    except Exception as error:  # the hub's client, the weight loader and the model each have their own types
+        fix = " Check the name and the network, or train from scratch with --no-pretrained." if pretrained else ""
+        reason = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
+        raise FastnoisyError(f"The model {name} cannot be loaded: {reason}.{fix}") from error

@@ -1,0 +1,30 @@
+"""ExpertNet's Expert: from the Amateur's logits and a given label to the logits of the true label."""
+
+import torch
+from torch import nn
+
+from fastnoisy.kernels import expert_input
+
+
+class Expert(nn.Module):
+    """The paper's four-layer MLP, added to Bayes' rule: log P(true | image) + log T[true, given].
+
+    The last layer starts at zero. So the Expert is useful from the first step, and learns what the rule misses.
+    """
+
+    log_likelihood: torch.Tensor
+    """Row g holds log P(given = g | true) for each true class."""
+
+    def __init__(self, classes: int, width: int, backend: str) -> None:
+        super().__init__()
+        self.backend = backend
+        self.first, last = nn.Linear(2 * classes, width), nn.Linear(width, classes)
+        hidden = [module for _ in range(2) for module in (nn.LeakyReLU(), nn.Linear(width, width))]
+        self.rest = nn.Sequential(*hidden, nn.LeakyReLU(), last)
+        nn.init.zeros_(last.weight)
+        nn.init.zeros_(last.bias)
+        self.register_buffer("log_likelihood", torch.zeros(classes, classes))
+
+    def forward(self, logits: torch.Tensor, given: torch.Tensor) -> torch.Tensor:
+        correction = self.rest(self.first(expert_input(logits, given, self.backend)))
+        return correction + logits + self.log_likelihood[given]

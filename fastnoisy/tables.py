@@ -1,0 +1,93 @@
+"""The commands' results as text for a terminal."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from rich import box
+from rich.table import Table
+
+from fastnoisy.console import plain_console
+
+_MOST_CLASSES = 40
+
+
+def _print_line(text: str) -> None:
+    plain_console().print(text, soft_wrap=True)
+
+
+def _print_table(header: list[str], rows: Iterable[Iterable[Any]]) -> None:
+    table = Table(header[0], box=box.SIMPLE_HEAD)
+    for name in header[1:]:
+        table.add_column(name, justify="right")
+    for row in rows:
+        table.add_row(*(_text(cell) for cell in row))
+    plain_console().print(table)
+
+
+def _text(cell: Any) -> str:
+    if isinstance(cell, float):
+        return f"{cell:.1%}"
+    if isinstance(cell, int):
+        return f"{cell:,}"
+    return "-" if cell is None else cell if cell.isprintable() else repr(cell)
+
+
+def _print_classes(header: list[str], rows: list[tuple[Any, ...]]) -> None:
+    _print_table(header, rows[:_MOST_CLASSES])
+    if len(rows) > _MOST_CLASSES:
+        _print_line(f"--json lists the other {len(rows) - _MOST_CLASSES:,} classes.")
+
+
+def print_inspection(report: dict[str, Any]) -> None:
+    checked = "; all checksums match" if report["checksums_verified"] else ""
+    _print_line(
+        f"{len(report['classes']):,} classes, {report['shards']:,} shards, {report['bytes'] / 1e6:,.1f} MB{checked}"
+    )
+    splits, counts = report["splits"], report["class_counts"]
+    _print_table(
+        ["split", "samples", "given", "verified", "both"], ((name, *row.values()) for name, row in splits.items())
+    )
+    _print_classes(["class", *counts], list(zip(report["classes"], *counts.values(), strict=True)))
+    for key, samples in (("noise", "verified samples"), ("oracle_noise", "training samples with an oracle label")):
+        if noise := report[key]:
+            _print_line(f"{noise['rate']:.1%} of the given labels are wrong among {noise['samples']:,} {samples}.")
+    if report["noise"] and report["noise"]["confusions"]:
+        _print_table(["verified as", "given as", "samples"], (pair.values() for pair in report["noise"]["confusions"]))
+    _print_line(
+        f"{report['quarantined']:,} files are quarantined"
+        + (" (see quarantine.jsonl):" if report["quarantined"] else ".")
+    )
+    for entry in report["quarantine_examples"]:
+        _print_line(f"  {_text(entry['path'])}: {_text(entry['reason'])}")
+
+
+def print_evaluation(result: dict[str, Any]) -> None:
+    _print_line(
+        f"The {result['checkpoint']} weights (epoch {result['epoch']}) on the {result['labels']} labels of {result['split']}:"
+    )
+    _print_classes(
+        ["class", "samples", "correct", "accuracy"],
+        [(name, *row.values()) for name, row in result["per_class"].items()],
+    )
+    for title, score in (("From the image alone", result), ("With the given label", result.get("with_given_label"))):
+        if score:
+            low, high = score["confidence_interval"]
+            counts = f"{score['correct']:,} of {score['samples']:,}"
+            _print_line(f"{title}: {score['accuracy']:.1%} ({counts}; 95% interval {low:.1%} to {high:.1%})")
+    if result["unscored"]:
+        _print_line(f"{result['unscored']:,} samples have no verified label, and were not scored.")
+
+
+def print_demo(results: dict[str, dict[str, Any]]) -> None:
+    _print_line("Test accuracy on digits, with half of the given labels wrong:")
+    rows = (
+        (
+            method,
+            result["summary"]["labels_used"]["verified"],
+            result["accuracy"],
+            result["last_accuracy"],
+            result.get("with_given_label", {}).get("accuracy"),
+        )
+        for method, result in results.items()
+    )
+    _print_table(["method", "verified labels", "best on val", "last epoch", "with the given label"], rows)

@@ -1,0 +1,1 @@
+"""Running a method: the loop, the engines, checkpoints, evaluation and metrics."""

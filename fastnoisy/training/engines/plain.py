@@ -1,0 +1,41 @@
+"""Plain PyTorch, with DDP on several ranks."""
+
+from contextlib import nullcontext
+
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from fastnoisy.batches import Batch
+from fastnoisy.cluster import Cluster
+from fastnoisy.settings import Settings
+from fastnoisy.training.engines.base import Engine, LossOf, State
+from fastnoisy.training.optimization import read_moments, write_moments
+
+
+class TorchEngine(Engine):
+    name = "torch"
+
+    def __init__(self, module: nn.Module, settings: Settings, cluster: Cluster) -> None:
+        super().__init__(module, settings, cluster)
+        self._ddp = None
+        if cluster.size > 1:
+            self._ddp = DistributedDataParallel(module, broadcast_buffers=False, gradient_as_bucket_view=True)
+
+    def train_pass(self, batch: Batch, loss_of: LossOf, *, ends_step: bool) -> None:
+        with nullcontext() if ends_step or self._ddp is None else self._ddp.no_sync():
+            loss_of((self._ddp or self.module)(batch)).backward()
+        if ends_step:
+            self.optimizer.step()
+            self.optimizer.zero_grad()
+
+    def weights(self) -> State:
+        return self.module.state_dict()
+
+    def load_weights(self, weights: State) -> None:
+        self.module.load_state_dict(weights)
+
+    def moments(self) -> State:
+        return read_moments(self.optimizer, self.module)
+
+    def load_moments(self, moments: State, step: int) -> None:
+        write_moments(self.optimizer, self.module, moments, step)

@@ -1,0 +1,100 @@
+"""DeepSpeed ZeRO, stages 1 to 3. All that depends on DeepSpeed's version is in this file."""
+
+import logging
+import os
+import sys
+from contextlib import redirect_stdout
+from typing import Any
+
+import torch
+from torch import nn
+
+from fastnoisy.batches import Batch
+from fastnoisy.cluster import Cluster, ensure_process_group
+from fastnoisy.settings import Settings
+from fastnoisy.training.engines.base import Engine, LossOf, State
+from fastnoisy.training.optimization import blank_state, moment_names
+
+os.environ.setdefault("DS_ACCELERATOR", "cuda" if torch.cuda.is_available() else "cpu")
+with redirect_stdout(sys.stderr):  # its log handlers keep the stream that they find, and stdout is for results
+    import deepspeed
+    from deepspeed import utils
+
+utils.logger.setLevel(logging.ERROR)
+deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # or the first start on a CPU compiles it for a minute
+
+_BUCKET = 6_000_000
+"""Elements in each exchange. DeepSpeed's 500 million would take 2 GB, and leave nothing to overlap with backward."""
+
+
+class ZeroEngine(Engine):
+    name = "deepspeed"
+
+    def __init__(self, module: nn.Module, settings: Settings, cluster: Cluster) -> None:
+        super().__init__(module, settings, cluster)
+        ensure_process_group(cluster.device)
+        os.environ.setdefault("LOCAL_RANK", str(cluster.device.index or 0))
+        # Mixed precision is the backbone's autocast, because DeepSpeed's own bf16 mode breaks BatchNorm.
+        config = {
+            "train_micro_batch_size_per_gpu": 1,
+            "gradient_accumulation_steps": settings.accumulation,
+            "gradient_clipping": 0.0,
+            "steps_per_print": sys.maxsize,
+            "zero_allow_untested_optimizer": True,
+            "zero_optimization": {
+                "stage": settings.zero_stage,
+                "overlap_comm": cluster.device.type == "cuda",
+                "reduce_bucket_size": _BUCKET,
+            },
+        }
+        with redirect_stdout(sys.stderr):
+            self._engine: Any = deepspeed.initialize(model=module, optimizer=self.optimizer, config=config)[0]
+        self._zero, self._parameters = self._engine.optimizer, dict(module.named_parameters())
+
+    def train_pass(self, batch: Batch, loss_of: LossOf, *, ends_step: bool) -> None:
+        # DeepSpeed counts the passes itself, and divides by their number; the batch's weights already have.
+        self._engine.backward(loss_of(self._engine(batch)) * self.settings.accumulation)
+        self._engine.step()
+
+    def weights(self) -> State:
+        weights = self.module.state_dict()
+        if self.settings.zero_stage == 3:
+            weights |= {name: utils.safe_get_full_fp32_param(p) for name, p in self._parameters.items()}
+        return weights
+
+    @torch.no_grad()
+    def load_weights(self, weights: State) -> None:
+        with deepspeed.zero.GatheredParameters(list(self._parameters.values()), modifier_rank=0):
+            for name, tensor in self.module.state_dict().items():
+                tensor.copy_(weights[name])
+        for name, parameter in self._parameters.items():
+            utils.safe_set_full_fp32_param(parameter, weights[name].to(self.cluster.device))
+
+    def moments(self) -> State:
+        self._link_moments()
+        return {
+            f"{moment}/{name}": utils.safe_get_full_optimizer_state(parameter, moment)
+            for name, parameter in self._parameters.items()
+            for moment in moment_names(self.optimizer)
+        }
+
+    def load_moments(self, moments: State, step: int) -> None:
+        stage_3 = self.settings.zero_stage == 3
+        for partition in (
+            self._zero.fp32_partitioned_groups_flat if stage_3 else self._zero.single_partition_of_fp32_groups
+        ):
+            blank_state(self.optimizer, partition, step)
+        self._link_moments()
+        for name, parameter in self._parameters.items():
+            for moment in moment_names(self.optimizer):
+                utils.safe_set_full_optimizer_state(
+                    parameter, moments[f"{moment}/{name}"].to(self.cluster.device), moment
+                )
+
+    def _link_moments(self) -> None:
+        """Stages 1 and 2 link parameters to their moments after the first group's first update, when others have none."""
+        if self.settings.zero_stage < 3:
+            self._zero._relink_hp_params_optimizer_state()
+
+    def close(self) -> None:
+        self._engine.destroy()

@@ -1,0 +1,84 @@
+"""Running a classifier over samples, each once on any number of ranks, and scoring it."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from fastnoisy.batches import Batch
+from fastnoisy.cluster import Cluster
+from fastnoisy.loading.loader import Loader
+from fastnoisy.loading.order import evaluation_plans
+from fastnoisy.methods.base import Method
+from fastnoisy.shards.dataset import Dataset
+from fastnoisy.shards.format import ABSENT
+from fastnoisy.shards.labels import Labels
+
+_Z_95 = 1.959964
+
+
+@dataclass(frozen=True)
+class Evaluator:
+    method: Method
+    dataset: Dataset
+    loader: Loader
+    cluster: Cluster
+
+    def _outputs(self, ids: np.ndarray, size: int) -> Iterator[tuple[torch.Tensor, torch.Tensor, torch.Tensor]]:
+        """Yield this rank's logits, with each row's place in the sorted `ids` and its weight of 0 or 1."""
+        self.method.module.eval()
+        known = torch.from_numpy(ids).to(self.cluster.device)
+        batch: Batch
+        for batch in self.loader.batches(evaluation_plans(self.dataset, ids, self.method.settings, size, self.cluster)):
+            yield self.method.module.classify(batch.images), torch.searchsorted(known, batch.ids), batch.weights
+
+    @torch.no_grad()
+    def logits(self, ids: np.ndarray, size: int) -> torch.Tensor:
+        out = torch.zeros(len(ids), self.method.classes, device=self.cluster.device)
+        for logits, places, weights in self._outputs(ids, size):
+            out.index_add_(0, places, logits * weights[:, None])
+        return self.cluster.sum(out)
+
+    @torch.no_grad()
+    def score(self, ids: np.ndarray, labels: Labels, classes: list[str], size: int) -> dict[str, Any]:
+        """Score on the samples with a verified label; or, if there are none, on the given labels."""
+        has_verified = labels.verified[ids] != ABSENT
+        on_verified = bool(has_verified.any())
+        scored = ids[has_verified] if on_verified else ids
+        truth, given = labels.best()[scored], labels.given[scored]
+        with_label = self.method.reads_given_label and on_verified and (given != ABSENT).any()
+        readable = torch.from_numpy(given.clip(min=0)).to(self.cluster.device)
+        predictions = torch.zeros(2, len(scored), dtype=torch.long, device=self.cluster.device)
+        for logits, places, weights in self._outputs(scored, size):
+            corrected = self.method.predict_with_label(logits, readable[places]) if with_label else logits
+            predictions.index_add_(1, places, torch.stack([logits.argmax(1), corrected.argmax(1)]) * weights.long())
+        right, right_with_label = self.cluster.sum(predictions).cpu().numpy() == truth
+        totals, hits = (np.bincount(values, minlength=len(classes)).tolist() for values in (truth, truth[right]))
+        result = {
+            **_accuracy(right),
+            "labels": "verified" if on_verified else "given",
+            "unscored": len(ids) - len(scored),
+            "per_class": {
+                name: {"samples": total, "correct": hit, "accuracy": hit / total if total else None}
+                for name, total, hit in zip(classes, totals, hits, strict=True)
+            },
+        }
+        if with_label:
+            result["with_given_label"] = _accuracy(right_with_label[given != ABSENT])
+        return result
+
+
+def _accuracy(right: np.ndarray) -> dict[str, Any]:
+    samples, correct = len(right), int(right.sum())
+    interval = wilson_interval(correct, samples)
+    return {"samples": samples, "correct": correct, "accuracy": correct / samples, "confidence_interval": interval}
+
+
+def wilson_interval(correct: int, samples: int) -> list[float]:
+    """Return the 95% score interval of a proportion."""
+    centre = (correct + _Z_95**2 / 2) / (samples + _Z_95**2)
+    radius = _Z_95 * math.sqrt(correct * (samples - correct) / samples + _Z_95**2 / 4) / (samples + _Z_95**2)
+    return [max(centre - radius, 0.0), min(centre + radius, 1.0)]

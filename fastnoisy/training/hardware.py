@@ -1,0 +1,91 @@
+"""What `auto` means on this machine: precision, fused kernels, torch.compile, CUDA graphs and the allocator."""
+
+import ctypes
+import platform
+import resource
+import sys
+from dataclasses import dataclass
+
+import torch
+
+from fastnoisy.cluster import Cluster
+from fastnoisy.errors import FastnoisyError
+from fastnoisy.kernels.dispatch import use_triton
+from fastnoisy.methods.base import Method
+from fastnoisy.settings import Settings
+
+COMPILE_PAYS_FROM = 2_000_000
+"""Images for each rank. A minute of compiling, at about 0.1 ms saved on each image, needs 600,000 to break even."""
+FUSING_PAYS_FROM = 0
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+
+
+@dataclass(frozen=True)
+class Acceleration:
+    fused: bool
+    compiled: bool
+    graphed: bool
+
+
+def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
+    if precision == "auto":
+        if device.type == "cuda":
+            has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
+        else:
+            has_bf16 = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+        precision = "bf16" if has_bf16 else "fp32"
+    return torch.bfloat16 if precision == "bf16" else torch.float32
+
+
+def accelerate(method: Method, settings: Settings, cluster: Cluster, engine: str, samples: int) -> Acceleration:
+    """Switch on what was asked for, and what pays back its start-up in this run."""
+    device, backbone = cluster.device, method.module.backbone
+    on_gpu, images = device.type == "cuda", samples * settings.epochs / cluster.size
+    # ZeRO-3 gathers a layer's weights in hooks around that layer's own forward, which none of the three runs.
+    gathers = engine == "deepspeed" and settings.zero_stage == 3
+    if gathers and "on" in (settings.compile, settings.cuda_graphs):
+        raise FastnoisyError("ZeRO-3 works with neither --compile nor --cuda-graphs. Use --zero-stage 1 or 2.")
+    if settings.cuda_graphs == "on" and not on_gpu:
+        raise FastnoisyError("--cuda-graphs needs a CUDA device. Leave it at auto.")
+
+    fused = False
+    if use_triton(settings.kernels, device) and on_gpu and not gathers and settings.compile != "on":
+        from fastnoisy.models.fused_resnet import can_fuse
+
+        pays = settings.kernels == "triton" or images >= FUSING_PAYS_FROM
+        fused = pays and compute_dtype(settings.precision, device) == torch.bfloat16 and can_fuse(backbone.net)
+    compiled = _switch(settings.compile, on_gpu and not fused and not gathers and images >= COMPILE_PAYS_FROM)
+    # A replayed backward pass hands over all gradients at its end, so on several ranks nothing would overlap it.
+    graphed = _switch(settings.cuda_graphs, fused and cluster.size == 1)
+
+    backbone.fused, backbone.graphed = fused, graphed and not compiled
+    if compiled:
+        method.module.compile(dynamic=False, mode="reduce-overhead" if graphed else None)
+        method.loss = torch.compile(method.loss, dynamic=False)  # type: ignore[method-assign]
+    if on_gpu:
+        torch.backends.cudnn.benchmark = True
+    else:
+        _keep_freed_memory()
+    return Acceleration(fused, compiled, graphed)
+
+
+def _switch(setting: str, automatic: bool) -> bool:
+    return automatic if setting == "auto" else setting == "on"
+
+
+def _keep_freed_memory() -> None:
+    """Stop glibc from returning each large activation to the system, only to fault it in again in the next step."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+
+
+def peak_memory(device: torch.device) -> int:
+    """Return the most bytes reserved on the GPU since the last call, or the process's largest resident set."""
+    if device.type == "cuda":
+        peak = torch.cuda.max_memory_reserved(device)
+        torch.cuda.reset_peak_memory_stats(device)
+        return peak
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
