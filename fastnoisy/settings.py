@@ -116,7 +116,7 @@ class Settings:
     zero_stage: Annotated[int, Ge(1), Le(3)] = 1
     """DeepSpeed's ZeRO stage."""
     loader: Literal["auto", "dali", "torchvision", "nvjpeg"] = "auto"
-    """The image decoder. auto is DALI on a GPU, where it is installed."""
+    """The image decoder. On a GPU, auto is DALI where it is installed, and otherwise nvjpeg."""
     workers: Count | None = None
     """Decoding threads of each rank; chosen from the cores if unset."""
     accumulation: Count = 1
@@ -128,7 +128,7 @@ class Settings:
     compile: Switch = "auto"
     """torch.compile. auto is on for long GPU runs of models that have no fused kernels."""
     cuda_graphs: Switch = "auto"
-    """Replay the backbone from a CUDA graph. auto is on for fused models on one GPU."""
+    """Replay the backbone from a CUDA graph. auto is on for fused models."""
     log_every: Count = 50
     """Steps between training lines in metrics.jsonl."""
 

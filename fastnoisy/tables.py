@@ -62,9 +62,7 @@ def print_inspection(report: dict[str, Any]) -> None:
 
 
 def print_evaluation(result: dict[str, Any]) -> None:
-    _print_line(
-        f"The {result['checkpoint']} weights (epoch {result['epoch']}) on the {result['labels']} labels of {result['split']}:"
-    )
+    _print_line("The {checkpoint} weights (epoch {epoch}) on the {labels} labels of {split}:".format(**result))
     _print_classes(
         ["class", "samples", "correct", "accuracy"],
         [(name, *row.values()) for name, row in result["per_class"].items()],

@@ -19,15 +19,24 @@ from triton.runtime.jit import JITFunction
 
 from fastnoisy.kernels.crop_triton import crop_batch
 from fastnoisy.kernels.discrepancy_triton import discrepancy
+from fastnoisy.kernels.expert_layer_triton import FusedFirstLayer
 from fastnoisy.kernels.expert_triton import softmax_one_hot
 from fastnoisy.models.fused_resnet import fused_features
 
 
 def exercise():
-    for shape, dtype in [((256, 14), torch.float32), ((99, 2000), torch.float16), ((2, 21_841), torch.bfloat16)]:
+    for shape, dtype in [
+        ((256, 14), torch.float32),
+        ((99, 2000), torch.float16),
+        ((2, 21_841), torch.bfloat16),
+        ((2, 100_000), torch.float32),
+    ]:
         z = torch.zeros(shape, dtype=dtype, requires_grad=True)
         discrepancy(z, z, None)[0].backward()
         softmax_one_hot(z, torch.zeros(len(z), dtype=torch.long))[0].sum().backward()
+    for classes in (2, 14, 32):
+        layer, labels = torch.nn.Linear(2 * classes, 128), torch.zeros(9, dtype=torch.int32)
+        FusedFirstLayer.apply(torch.zeros(9, classes), labels, layer.weight, layer.bias).sum().backward()
     image, factors = torch.zeros(3, 8, 8, dtype=torch.uint8), torch.ones(3)
     crop_batch([image], np.array([[0, 0, 8, 8]]), np.array([True]), 224, factors, factors, torch.bfloat16)
     for name in ("resnet50", "resnet18"):

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from fastnoisy import FastnoisyError
 from fastnoisy.kernels import discrepancy_loss, dispatch, expert_input
+from fastnoisy.kernels.expert import expert_layer
 
 pytestmark = pytest.mark.device
 BACKENDS = pytest.mark.parametrize("backend", ["triton", "torch"])
@@ -123,6 +124,17 @@ def test_empty_batch(backend):
     assert loss.item() == 0
     assert torch.autograd.grad(loss, z)[0].shape == (0, 5)
     assert expert_input(z, torch.zeros(0, dtype=torch.long, device=DEVICE), backend).shape == (0, 10)
+
+
+@pytest.mark.parametrize(("rows", "classes", "width"), [(1, 2, 5), (300, 14, 128), (70, 32, 20), (3, 33, 8)])
+def test_fused_first_layer(rows, classes, width):
+    layer, z = torch.nn.Linear(2 * classes, width, device=DEVICE), logits(rows, classes).detach()
+    labels, upstream = torch.randint(-2, classes + 2, (rows,), device=DEVICE), torch.randn(rows, width, device=DEVICE)
+    results = []
+    for backend in ("triton", "torch"):
+        out = expert_layer(z, labels, layer, backend)
+        results.append([out, *torch.autograd.grad(out, list(layer.parameters()), upstream)])
+    assert max(relative_error(*pair) for pair in zip(*results, strict=True)) < 1e-5
 
 
 def both_kernels(a, b, labels):

@@ -10,6 +10,7 @@ from timm.models.resnet import BasicBlock, Bottleneck, ResNet
 from torch import nn
 
 from fastnoisy.kernels.resnet.batch_norm import batch_norm
+from fastnoisy.kernels.resnet.matmul import matmul
 from fastnoisy.kernels.resnet.stem import pooled_batch_norm
 from fastnoisy.models.fused_resnet import can_fuse, fused_features
 
@@ -68,10 +69,38 @@ def test_pooled_batch_norm(shape):
     assert max(errors(actual, results(exact, expected, upstream, x))) < 1e-5
 
 
-@pytest.mark.parametrize(("block", "layers"), [(Bottleneck, (2, 1, 1, 1)), (BasicBlock, (1, 1, 1, 1))])
-def test_whole_network(block, layers):
+@pytest.mark.parametrize(("depth", "channels"), [(64, 256), (48, 16), (512, 128), (1024, 256)])
+@pytest.mark.parametrize("stride", [1, 2])
+def test_matmul_in_half_precision(depth, channels, stride):
+    """Half precision has tile shapes of its own, which the fp32 test of the whole network does not reach."""
+
+    def values(*shape):
+        return torch.randn(*shape, device=DEVICE).half()
+
+    a, b, residual = values(3, 9, 11, depth), values(channels, depth).T / 16, values(3, 9, 11, channels)
+    scale, shift, exact = values(channels).float(), values(channels).float(), a.double() @ b.double()
+    closed = matmul(a, b, scale=scale, shift=shift, addend=residual, relu=True)
+    assert relative_error(closed.out, (exact * scale + shift + residual).relu()) < 1e-3
+    opened = matmul(a, b, moments=2)
+    assert relative_error(opened.sums.sum(0), exact.sum((0, 1, 2))) < 1e-4
+    assert relative_error(opened.squares.sum(0), exact.square().sum((0, 1, 2))) < 1e-4
+
+    b, skipped, other = b.contiguous(), residual[:, ::stride, ::stride].contiguous(), values(channels, channels) / 16
+    both = matmul(a, b, second=(residual, other), shift=shift).out
+    assert relative_error(both, exact + residual.double() @ other.double() + shift) < 1e-3
+    exact[:, ::stride, ::stride] += skipped
+    exact *= closed.out > 0
+    gated = matmul(a, b, addend=skipped, addend_stride=stride, gate=closed.bits, moments=1)
+    assert relative_error(gated.out, exact) < 1e-3
+    assert relative_error(gated.sums.sum(0), exact.sum((0, 1, 2))) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("block", "layers", "size"), [(Bottleneck, (2, 1, 1, 1), (37, 42)), (BasicBlock, (1, 1, 1, 1), (34, 40))]
+)
+def test_whole_network(block, layers, size):
     model = randomised(ResNet(block, layers, num_classes=0, channels=(16, 16, 32, 32)))
-    exact, images = copy.deepcopy(model).double(), torch.randn(3, 3, 37, 42, device=DEVICE)
+    exact, images = copy.deepcopy(model).double(), torch.randn(3, 3, *size, device=DEVICE)
     assert can_fuse(model)
     expected = exact.forward_features(images.double())
     upstream = torch.randn_like(expected)

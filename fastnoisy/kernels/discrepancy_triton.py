@@ -11,18 +11,32 @@ import triton
 import triton.language as tl
 
 from fastnoisy.kernels.launch import launch, new_output
-from fastnoisy.kernels.rows import body, edge, fast_log, load_logits, normaliser, program_rows, tiling
+from fastnoisy.kernels.rows import (
+    LOG2_E,
+    body,
+    by_thread,
+    edge,
+    fast_log2,
+    log2_softmax,
+    normaliser,
+    program_rows,
+    tiling,
+)
 
 _SAVED = tl.constexpr(6)
+_UNIT = tl.constexpr(-0.5 / LOG2_E.value)
+"""The kernels leave this factor out of u and v until the end."""
 
 
 @triton.jit
 def _terms(a: tl.tensor, b: tl.tensor, offsets: tl.tensor, mask: tl.tensor, norms: tl.tuple) -> tl.tuple:
-    log_p = load_logits(a, offsets, mask) - norms[0][:, None] - norms[1][:, None]
-    log_q = load_logits(b, offsets, mask) - norms[2][:, None] - norms[3][:, None]
-    p, q = tl.exp(log_p), tl.exp(log_q)
-    log_m = fast_log(0.5 * (p + q) + 1e-37)
-    return p, q, -0.5 * (log_m + log_p), -0.5 * (log_m + log_q)
+    log_p, log_q = (
+        log2_softmax(a, offsets, mask, norms[0], norms[1]),
+        log2_softmax(b, offsets, mask, norms[2], norms[3]),
+    )
+    p, q = tl.exp2(log_p), tl.exp2(log_q)
+    log_m = fast_log2(0.5 * (p + q) + 1e-37)
+    return p, q, log_m + log_p, log_m + log_q
 
 
 @triton.jit
@@ -56,15 +70,18 @@ def _forward(
     offsets, mask = edge(starts, live, CLASSES, EDGE, BODY)
     p, q, u, v = _terms(a, b, offsets, mask, norms)
     pu, qv = tl.sum(p * u, 1), tl.sum(q * v, 1)
-    for at in range(0, BODY, BLOCK):
-        tile, inside = body(starts, at, BODY, BLOCK)
-        more = _terms(a, b, tile, inside, norms)
-        pu += tl.sum(more[0] * more[2], 1)
-        qv += tl.sum(more[1] * more[3], 1)
+    if BODY > 0:
+        more_pu, more_qv = tl.zeros([1, BLOCK // 8], tl.float32), tl.zeros([1, BLOCK // 8], tl.float32)
+        for at in range(0, BODY, BLOCK):
+            tile, inside = body(starts, at, BODY, BLOCK)
+            more = _terms(a, b, tile, inside, norms)
+            more_pu += tl.sum(by_thread(more[0] * more[2]), 2)
+            more_qv += tl.sum(by_thread(more[1] * more[3]), 2)
+        pu, qv = pu + tl.sum(more_pu, 1), qv + tl.sum(more_qv, 1)
     values = (top_a, log_sum_a, top_b, log_sum_b, pu, qv)
     for i in tl.static_range(_SAVED):
         tl.store(saved + rows * _SAVED + i, values[i], live)
-    tl.store(losses + tl.program_id(0), tl.sum((pu + qv) * _row_weights(weights, rows, live, count)))
+    tl.store(losses + tl.program_id(0), tl.sum((pu + qv) * _row_weights(weights, rows, live, count)) * _UNIT)
 
 
 @triton.jit
@@ -101,7 +118,7 @@ def _backward(
         tl.load(row + 4, live, other=0.0),
         tl.load(row + 5, live, other=0.0),
     )
-    scale = tl.load(upstream) * _row_weights(weights, rows, live, count)
+    scale = tl.load(upstream) * _UNIT * _row_weights(weights, rows, live, count)
     offsets, mask = edge(starts, live, CLASSES, EDGE, BODY)
     _store_gradients((a, b, grad_a, grad_b), offsets, mask, norms, scale)
     for at in range(0, BODY, BLOCK):

@@ -1,9 +1,12 @@
 """The input of ExpertNet's Expert (Ghiassi et al., section 3.2)."""
 
 import torch
+from torch import nn
 
 from fastnoisy.errors import FastnoisyError
 from fastnoisy.kernels.dispatch import check_logits, check_per_row, use_triton, widened
+
+_MOST_FUSED_CLASSES = 32
 
 
 def expert_input(logits: torch.Tensor, labels: torch.Tensor, backend: str = "auto") -> torch.Tensor:
@@ -21,3 +24,14 @@ def expert_input(logits: torch.Tensor, labels: torch.Tensor, backend: str = "aut
     from fastnoisy.kernels.expert_triton import softmax_one_hot
 
     return softmax_one_hot(logits.contiguous(), labels.contiguous())[0]
+
+
+def expert_layer(logits: torch.Tensor, labels: torch.Tensor, layer: nn.Linear, backend: str = "auto") -> torch.Tensor:
+    """Return `layer(expert_input(logits, labels))`, in one launch for fp32 logits of few classes that are constants."""
+    fits = logits.shape[1] <= _MOST_FUSED_CLASSES and logits.dtype == torch.float32 and not logits.requires_grad
+    if not (fits and use_triton(backend, logits.device)):
+        return layer(expert_input(logits, labels, backend))
+    from fastnoisy.kernels.expert_layer_triton import FusedFirstLayer
+
+    check_per_row("labels", labels, logits)
+    return FusedFirstLayer.apply(logits.contiguous(), labels.contiguous(), layer.weight, layer.bias)

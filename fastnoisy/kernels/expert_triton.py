@@ -11,12 +11,12 @@ import triton
 import triton.language as tl
 
 from fastnoisy.kernels.launch import launch, new_output
-from fastnoisy.kernels.rows import body, edge, load_logits, normaliser, program_rows, tiling
+from fastnoisy.kernels.rows import body, edge, log2_softmax, normaliser, program_rows, tiling
 
 
 @triton.jit
 def _softmax(logits: tl.tensor, offsets: tl.tensor, mask: tl.tensor, norm: tl.tuple) -> tl.tensor:
-    return tl.exp(load_logits(logits, offsets, mask) - norm[0][:, None] - norm[1][:, None])
+    return tl.exp2(log2_softmax(logits, offsets, mask, norm[0], norm[1]))
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -76,10 +76,13 @@ def _backward(
     offsets, mask = edge(starts, live, CLASSES, EDGE, BODY)
     p, g = _load_pair((logits, upstream), offsets, mask, starts, norm)
     pg = tl.sum(p * g, 1)
-    for at in range(0, BODY, BLOCK):
-        tile, inside = body(starts, at, BODY, BLOCK)
-        more = _load_pair((logits, upstream), tile, inside, starts, norm)
-        pg += tl.sum(more[0] * more[1], 1)
+    if BODY > 0:
+        more_pg = tl.zeros([1, BLOCK], tl.float32)
+        for at in range(0, BODY, BLOCK):
+            tile, inside = body(starts, at, BODY, BLOCK)
+            more = _load_pair((logits, upstream), tile, inside, starts, norm)
+            more_pg += more[0] * more[1]
+        pg += tl.sum(more_pg, 1)
     tl.store(grad + offsets, p * (g - pg[:, None]), mask)
     for at in range(0, BODY, BLOCK):
         tile, inside = body(starts, at, BODY, BLOCK)

@@ -10,15 +10,17 @@ import triton.language as tl
 from fastnoisy.kernels import dispatch
 
 MASKED = tl.constexpr(dispatch.MASKED)
+MASKED_OUT = tl.constexpr(float("-inf"))
 _INTERPRETED = tl.constexpr(dispatch.INTERPRETED)
+LOG2_E = tl.constexpr(1.4426950408889634)
 _LONGEST_EDGE = 2048
 
 
 def tiling(rows: int, classes: int) -> tuple[tuple[int], dict[str, int]]:
     """Return the grid and the constants of a kernel that walks rows."""
     if classes > _LONGEST_EDGE:
-        block = 2048 if classes < 8192 else 8192
-        shape = {"ROWS": 1, "EDGE": 16, "BODY": (classes - 7) // 8 * 8, "BLOCK": block, "num_warps": block // 512}
+        shape = {"ROWS": 1, "EDGE": 16, "BODY": (classes - 7) // 8 * 8, "BLOCK": 4096, "num_warps": 8}
+        shape["maxnreg"] = 128  # left to itself, ptxas spills a few bytes to reach a rounder number
     else:
         edge = triton.next_power_of_2(classes)
         shape = {"ROWS": max(1, 512 // edge), "EDGE": edge, "BODY": 0, "BLOCK": 8, "num_warps": 4}
@@ -51,18 +53,30 @@ def body(starts: tl.tensor, at: int, BODY: tl.constexpr, BLOCK: tl.constexpr) ->
 
 @triton.jit
 def load_logits(logits: tl.tensor, offsets: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    values = tl.load(logits + offsets, mask, other=0.0).to(tl.float32)
-    return tl.where(mask, tl.where(values < MASKED, MASKED, values), 2 * MASKED)
+    return tl.maximum(tl.load(logits + offsets, mask, other=MASKED_OUT).to(tl.float32), MASKED, tl.PropagateNan.ALL)
 
 
 @triton.jit
-def fast_log(x: tl.tensor) -> tl.tensor:
+def log2_softmax(
+    logits: tl.tensor, offsets: tl.tensor, mask: tl.tensor, top: tl.tensor, log2_sum: tl.tensor
+) -> tl.tensor:
+    return (load_logits(logits, offsets, mask) - top[:, None]) * LOG2_E - log2_sum[:, None]
+
+
+@triton.jit
+def fast_log2(x: tl.tensor) -> tl.tensor:
     """One instruction in place of twenty, with an absolute error of 2**-22 near 1."""
     if _INTERPRETED:
         log2 = tl.log2(x)
     else:
         log2 = tl.inline_asm_elementwise("lg2.approx.ftz.f32 $0, $1;", "=r,r", [x], tl.float32, True, 1)
-    return log2 * 0.6931471805599453
+    return log2
+
+
+@triton.jit
+def by_thread(tile: tl.tensor) -> tl.tensor:
+    """Group a body's tile by the 8 columns of a load. Reducing a group needs no exchange between threads."""
+    return tl.reshape(tile, [1, tile.shape[1] // 8, 8])
 
 
 @triton.jit
@@ -75,15 +89,22 @@ def normaliser(
     BODY: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Return each row's maximum and log sum exp(logit - maximum). Their sum would lose digits at logits of 1e4."""
+    """Return each row's maximum and log2 sum exp(logit - maximum). Their sum would lose digits at logits of 1e4."""
     offsets, mask = edge(starts, live, CLASSES, EDGE, BODY)
     values = load_logits(logits, offsets, mask)
     top = tl.max(values, 1)
-    total = tl.sum(tl.exp(values - top[:, None]), 1)
-    for at in range(0, BODY, BLOCK):
-        tile, inside = body(starts, at, BODY, BLOCK)
-        more = load_logits(logits, tile, inside)
-        new_top = tl.maximum(top, tl.max(more, 1))
-        total = total * tl.exp(top - new_top) + tl.sum(tl.exp(more - new_top[:, None]), 1)
-        top = new_top
-    return top, tl.log(total)
+    if BODY > 0:
+        tops, totals = tl.full([1, BLOCK // 8], MASKED, tl.float32), tl.zeros([1, BLOCK // 8], tl.float32)
+        for at in range(0, BODY, BLOCK):
+            tile, inside = body(starts, at, BODY, BLOCK)
+            more = by_thread(load_logits(logits, tile, inside))
+            higher = tl.maximum(tops, tl.max(more, 2))
+            totals = totals * tl.exp2((tops - higher) * LOG2_E) + tl.sum(
+                tl.exp2((more - higher[:, :, None]) * LOG2_E), 2
+            )
+            tops = higher
+        top = tl.maximum(top, tl.max(tops, 1))
+    total = tl.sum(tl.exp2((values - top[:, None]) * LOG2_E), 1)
+    if BODY > 0:
+        total += tl.sum(totals * tl.exp2((tops - top[:, None]) * LOG2_E), 1)
+    return top, fast_log2(total)

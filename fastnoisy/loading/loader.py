@@ -31,8 +31,8 @@ def has_dali() -> bool:
 
 
 def choose_decoder(name: str, device: torch.device) -> type[Decoder]:
-    if name == "auto":
-        name = "dali" if device.type == "cuda" and has_dali() else "torchvision"
+    if name == "auto" and device.type == "cuda":
+        name = "dali" if has_dali() else "nvjpeg" if use_triton("auto", device) else "torchvision"
     if name == "dali":
         if not has_dali():
             raise FastnoisyError(

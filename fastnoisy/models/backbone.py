@@ -11,6 +11,9 @@ from fastnoisy.errors import FastnoisyError, unknown
 from fastnoisy.models import small_cnn  # noqa: F401 (registers the model)
 from fastnoisy.models.cuda_graph import GraphedCall
 
+_LATE_LAYERS = ("net.layer3.", "net.layer4.")
+"""What follows the cut of `fused_features`: 94% of a ResNet50's weights, in the first half of its backward pass."""
+
 
 class Backbone(nn.Module):
     """Computes in the dtype of its images. Its weights stay fp32 and contiguous, which DeepSpeed needs."""
@@ -31,17 +34,18 @@ class Backbone(nn.Module):
         """Replay training passes from a CUDA graph."""
         self._graph: GraphedCall | None = None
 
-    def forward(self, images: torch.Tensor, *, eager: bool = False) -> torch.Tensor:
-        if self.training and self.graphed and not eager:
+    def forward(self, images: torch.Tensor, cuts: list[torch.Tensor] | None = None) -> torch.Tensor:
+        """Return the features. Only a graph's capture passes `cuts`."""
+        if self.training and self.graphed and cuts is None:
             if self._graph is None or self._graph.input.shape != images.shape:
                 self._graph = None  # frees the last size's memory first
-                self._graph = GraphedCall(self, images, {"eager": True})
+                self._graph = GraphedCall(self, images, lambda name: not self.fused or name.startswith(_LATE_LAYERS))
             return self._graph(images)
         with torch.autocast(images.device.type, torch.bfloat16, images.dtype == torch.bfloat16, cache_enabled=False):
             if self.training and self.fused:
                 from fastnoisy.models.fused_resnet import fused_features
 
-                return self.net.forward_head(fused_features(self.net, images)).float()
+                return self.net.forward_head(fused_features(self.net, images, cuts)).float()
             return self.net(images).float()
 
 

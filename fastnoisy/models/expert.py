@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from fastnoisy.kernels import expert_input
+from fastnoisy.kernels.expert import expert_layer
 
 
 class Expert(nn.Module):
@@ -26,5 +26,5 @@ class Expert(nn.Module):
         self.register_buffer("log_likelihood", torch.zeros(classes, classes))
 
     def forward(self, logits: torch.Tensor, given: torch.Tensor) -> torch.Tensor:
-        correction = self.rest(self.first(expert_input(logits, given, self.backend)))
+        correction = self.rest(expert_layer(logits, given, self.first, self.backend))
         return correction + logits + self.log_likelihood[given]

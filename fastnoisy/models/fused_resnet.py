@@ -1,4 +1,4 @@
-"""The training forward pass of a timm ResNet on the fused kernels. It reads the model's own modules and changes none."""
+"""The training forward pass of a timm ResNet on the fused kernels. It uses the model's own modules."""
 
 from typing import Any
 
@@ -22,11 +22,16 @@ def can_fuse(model: nn.Module) -> bool:
     return all(type(part) in _PLAIN_PARTS and getattr(part, "num_features", 16) % 16 == 0 for part in parts)
 
 
-def fused_features(model: Any, images: torch.Tensor) -> torch.Tensor:
-    """Return `model.forward_features(images)` in training mode, computed in the images' dtype."""
+def fused_features(model: Any, images: torch.Tensor, cuts: list[torch.Tensor] | None = None) -> torch.Tensor:
+    """Return `model.forward_features(images)` in training mode, computed in the images' dtype.
+
+    The input of layer3 is appended to `cuts`.
+    """
     with torch.autocast(images.device.type, enabled=False):
-        x, junction = pooled_batch_norm(_convolve(images.permute(0, 2, 3, 1), model.conv1), model.bn1), None
+        x, junction = pooled_batch_norm(_stem_convolve(images.permute(0, 2, 3, 1), model.conv1), model.bn1), None
         for block in _blocks(model):
+            if cuts is not None and block is model.layer3[0]:
+                cuts.append(x)
             if type(block) is Bottleneck:
                 x, junction = _bottleneck(block, x, junction)
             else:
@@ -42,6 +47,29 @@ def _convolve(x: torch.Tensor, conv: nn.Conv2d) -> torch.Tensor:
     weight = conv.weight.to(x.dtype, memory_format=torch.channels_last)
     out = F.conv2d(x.permute(0, 3, 1, 2), weight, None, conv.stride, conv.padding, conv.dilation, conv.groups)
     return out.permute(0, 2, 3, 1).contiguous()
+
+
+VARIANT = (4, 1)
+
+
+def _stem_convolve(x: torch.Tensor, conv: nn.Conv2d) -> torch.Tensor:
+    """Compute the 7x7 convolution of stride 2 on groups of pixels, because 3 channels starve the tensor cores.
+
+    Eight neighbouring input pixels become the channels of one, and so do four output pixels. Both are only views.
+    """
+    images, height, width, colours = x.shape
+    if width % 8 or height % 2:
+        return _convolve(x, conv)
+    C, G = VARIANT
+    x = F.pad(x, (0, C - colours, 3, 5, 3, 3)).view(images, height + 6, width // 8 + 1, 8 * C)
+    weight = F.pad(conv.weight.to(x.dtype).permute(0, 2, 3, 1), (0, C - colours, 0, 0, 0, G - 1))
+    weight = torch.cat([F.pad(weight, (0, 0, 2 * shift, 9 - 2 * shift)) for shift in range(4)]).view(
+        -1, 6 + G, 2, 8 * C
+    )
+    if G == 2:
+        x, weight = (t.unflatten(1, (-1, 2)).transpose(2, 3).flatten(3) for t in (x, weight))
+    out = F.conv2d(x.permute(0, 3, 1, 2), weight.permute(0, 3, 1, 2), stride=(2 // G, 1))
+    return out.permute(0, 2, 3, 1).reshape(images, height // 2, width // 2, -1).contiguous()
 
 
 def _bottleneck(block: Any, x: torch.Tensor, before: Junction | None) -> tuple[torch.Tensor, Junction]:

@@ -57,8 +57,9 @@ def train(data: PathLike, run: PathLike, *, recipe: PathLike | None = None, **op
         used = {"given": len(labels.with_given()), "verified": len(labels.with_verified())}
         val_labels = "verified" if (dataset.labels.verified[splits.val] != ABSENT).any() else "given"
         say(
-            f"Training {settings.model} with {settings.method} on {used['given']} given and {used['verified']} verified "
-            f"labels: {cluster.size} x {cluster.device.type}, {engine.name} engine, {evaluator.loader.decoder.name} decoder."
+            f"Training {settings.model} with {settings.method} on {used['given']} given and "
+            f"{used['verified']} verified labels: {cluster.size} x {cluster.device.type}, {engine.name} engine, "
+            f"{evaluator.loader.decoder.name} decoder."
         )
         if splits.held_out:
             say(f"There is no val split, so {len(splits.val)} training samples with {val_labels} labels are held out.")

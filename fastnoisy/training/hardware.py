@@ -56,8 +56,7 @@ def accelerate(method: Method, settings: Settings, cluster: Cluster, engine: str
         pays = settings.kernels == "triton" or images >= FUSING_PAYS_FROM
         fused = pays and compute_dtype(settings.precision, device) == torch.bfloat16 and can_fuse(backbone.net)
     compiled = _switch(settings.compile, on_gpu and not fused and not gathers and images >= COMPILE_PAYS_FROM)
-    # A replayed backward pass hands over all gradients at its end, so on several ranks nothing would overlap it.
-    graphed = _switch(settings.cuda_graphs, fused and cluster.size == 1)
+    graphed = _switch(settings.cuda_graphs, fused)  # Python launches the fused kernels slower than the GPU runs them
 
     backbone.fused, backbone.graphed = fused, graphed and not compiled
     if compiled:
@@ -65,8 +64,7 @@ def accelerate(method: Method, settings: Settings, cluster: Cluster, engine: str
         method.loss = torch.compile(method.loss, dynamic=False)  # type: ignore[method-assign]
     if on_gpu:
         torch.backends.cudnn.benchmark = True
-    else:
-        _keep_freed_memory()
+    keep_freed_memory()
     return Acceleration(fused, compiled, graphed)
 
 
@@ -74,8 +72,8 @@ def _switch(setting: str, automatic: bool) -> bool:
     return automatic if setting == "auto" else setting == "on"
 
 
-def _keep_freed_memory() -> None:
-    """Stop glibc from returning each large activation to the system, only to fault it in again in the next step."""
+def keep_freed_memory() -> None:
+    """Stop glibc from returning each activation and image to the system, only to fault it in again for the next."""
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_MAX, 0)

@@ -9,14 +9,14 @@ from torch import nn
 
 from fastnoisy.settings import Settings
 
-HEAD_LR_GAIN = 10.0
+HEAD_LR_GAIN = 3.0
 """New heads on a pretrained backbone have further to go."""
 
 
 def with_default_rates(settings: Settings) -> Settings:
     """Fill in `lr` and `weight_decay` where they are unset."""
     if settings.optimizer == "adamw":
-        lr, decay = (5e-4 if settings.pretrained else 2e-3) * math.sqrt(min(settings.batch_size, 1024) / 64), 0.05
+        lr, decay = (1.5e-3 if settings.pretrained else 2e-3) * math.sqrt(min(settings.batch_size, 1024) / 64), 0.05
     else:
         lr, decay = (0.01 if settings.pretrained else 0.05) * min(settings.batch_size, 1024) / 64, 5e-4
     return replace(

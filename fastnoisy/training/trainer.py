@@ -40,6 +40,7 @@ class Trainer:
         self._kept: dict[str, State] = {}
         self._meter, self._writer = LossMeter(), CheckpointWriter(folder)
         self._log: MetricsLog | None = None
+        self._time_zero = 0.0
 
     def side_model(self, name: str, lr: float) -> ReplicatedModel:
         self._side_models[name] = ReplicatedModel(self.method.extras[name], lr, self.cluster)
@@ -54,6 +55,7 @@ class Trainer:
         if position.epoch == len(schedule):
             say(f"{self.folder.path} has already finished its {len(schedule)} epochs.")
             return position
+        self._time_zero = time.perf_counter() - position.seconds
         self._log = MetricsLog(self.folder, position) if self.cluster.is_main else None
         with closing(self._log) if self._log else nullcontext():
             if position.step:
@@ -91,7 +93,7 @@ class Trainer:
             if is_due and name in wanted_later:
                 self._kept[name] = copied(weights)
 
-        position.seconds += time.perf_counter() - started
+        position.seconds = time.perf_counter() - self._time_zero
         line = {"stage": stage.name, "val_accuracy": position.val_accuracy}
         if "with_given_label" in score:
             line["val_accuracy_with_given_label"] = score["with_given_label"]["accuracy"]

@@ -1,4 +1,9 @@
-"""The matrix product behind 1x1 convolutions, with the elementwise work and the column sums in its epilogue."""
+"""The matrix product behind 1x1 convolutions, with the elementwise work and the column sums in its epilogue.
+
+A program holds its tile transposed, as (channels, pixels). In the tensor cores' layout a thread then has two channels
+and many pixels, so sums over pixels, and packing a ReLU's mask along them, hardly leave the thread. The mask's layout
+follows from that, and only this kernel reads it: byte [group, channel, i] has pixel 128 group + 16 j + i as bit j.
+"""
 
 from typing import NamedTuple
 
@@ -7,7 +12,10 @@ import triton
 import triton.language as tl
 
 from fastnoisy.kernels.launch import launch
-from fastnoisy.kernels.resnet.tiles import channel_block, gated, new_bits, pixel_of, relu_with_bits, tile
+from fastnoisy.kernels.resnet.tiles import channel_block, pixel_of
+
+_MOST_ROWS = 256
+"""Masks are padded to whole tiles of any shape."""
 
 
 class Product(NamedTuple):
@@ -29,6 +37,7 @@ class _Shape(NamedTuple):
 def _accumulate(
     total: tl.tensor,
     operands: tl.tuple,
+    first_row: tl.tensor,
     rows: tl.tensor,
     columns: tl.tensor,
     channels: int,
@@ -37,13 +46,11 @@ def _accumulate(
 ) -> tl.tensor:
     a, b, depth = operands
     inner = tl.arange(0, DEPTH)
-    a += rows[:, None] * depth + inner[None, :]
-    if TRANSPOSED:
-        b += columns * depth + inner[:, None]
-    else:
-        b += inner[:, None] * channels + columns
+    a += first_row * depth
+    in_a = rows[None, :] * depth + inner[:, None]
+    in_b = columns * depth + inner[None, :] if TRANSPOSED else inner[None, :] * channels + columns
     for _ in range(0, depth, DEPTH):
-        total = tl.dot(tl.load(a), tl.load(b), total, input_precision="ieee")
+        total = tl.dot(tl.load(b + in_b), tl.load(a + in_a), total, input_precision="ieee")
         a += DEPTH
         b += DEPTH if TRANSPOSED else DEPTH * channels
     return total
@@ -71,42 +78,58 @@ def _matmul(
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    rows, live, first_column, columns, offsets = tile(count, channels, ROWS, COLUMNS)
-    readable = tl.where(live, rows, 0)
-    total = _accumulate(tl.zeros([ROWS, COLUMNS], tl.float32), first, readable, columns, channels, DEPTH, TRANSPOSED)
+    # Neighbouring programs share their pixels, so all but the first find them in the cache.
+    part = (tl.program_id(0) // (channels // COLUMNS)).to(tl.int64)
+    columns = tl.program_id(0) % (channels // COLUMNS) * COLUMNS + tl.arange(0, COLUMNS)[:, None]
+    first_row, rows = part * ROWS, tl.arange(0, ROWS)
+    remaining = (count - first_row).to(tl.int32)
+    live, readable = (rows < remaining)[None, :], tl.minimum(rows, remaining - 1)
+    total = tl.zeros([COLUMNS, ROWS], tl.float32)
+    total = _accumulate(total, first, first_row, readable, columns, channels, DEPTH, TRANSPOSED)
     if second is not None:
-        total = _accumulate(total, second, readable, columns, channels, DEPTH, TRANSPOSED)
+        total = _accumulate(total, second, first_row, readable, columns, channels, DEPTH, TRANSPOSED)
     if scale is not None:
         total *= tl.load(scale + columns)
     if shift is not None:
         total += tl.load(shift + columns)
+
+    offsets = rows[None, :] * channels + columns
     if addend is not None:
-        source, present = rows, live
         if STRIDE > 1:
-            image, y, x = pixel_of(rows, height, width)
+            image, y, x = pixel_of(first_row + rows, height, width)
             source = (image * tl.cdiv(height, STRIDE) + y // STRIDE) * tl.cdiv(width, STRIDE) + x // STRIDE
-            present = live & (y % STRIDE == 0) & (x % STRIDE == 0)
-        total += tl.load(addend + source[:, None] * channels + columns, present[:, None], other=0.0).to(tl.float32)
+            present = live & ((y % STRIDE == 0) & (x % STRIDE == 0))[None, :]
+            total += tl.load(addend + source[None, :] * channels + columns, present, other=0.0).to(tl.float32)
+        else:
+            total += tl.load(addend + first_row * channels + offsets, live, other=0.0).to(tl.float32)
+
+    GROUPS: tl.constexpr = ROWS // 128
+    in_bits = (tl.arange(0, GROUPS)[None, :] * channels + columns)[:, :, None] * 16 + tl.arange(0, 16)[None, None, :]
+    flags = 1 << tl.arange(0, 8)[None, None, :, None]
     if gate is not None:
-        total = gated(total, gate, rows, live, first_column, channels)
+        packed = tl.load(gate + first_row * channels // 8 + in_bits).to(tl.int32)
+        total = tl.where(tl.reshape(packed[:, :, None, :] & flags, [COLUMNS, ROWS]) != 0, total, 0.0)
     if bits is not None:
-        total = relu_with_bits(total, bits, rows, live, first_column, channels)
-    tl.store(out + offsets, total, live[:, None])
+        total = tl.maximum(total, 0.0, tl.PropagateNan.ALL)
+    stored = total.to(out.dtype.element_ty)
+    tl.store(out + first_row * channels + offsets, stored, live)
+    if bits is not None:
+        packed = tl.sum(tl.where(tl.reshape(stored, [COLUMNS, GROUPS, 8, 16]) > 0, flags, 0), 2)
+        tl.store(bits + first_row * channels // 8 + in_bits, packed.to(tl.uint8))
+
     if sums is not None:
-        # The sums are those of the stored values, so that the BatchNorm that follows centres exactly what it reads.
-        total = tl.where(live[:, None], total.to(out.dtype.element_ty).to(tl.float32), 0.0)
-        part = (tl.program_id(0) // (channels // COLUMNS)).to(tl.int64) * channels + columns
-        tl.store(sums + part, tl.sum(total, 0, keep_dims=True))
+        total = tl.where(live, total, 0.0)
+        tl.store(sums + part * channels + columns, tl.sum(total, 1, keep_dims=True))
         if squares is not None:
-            tl.store(squares + part, tl.sum(total * total, 0, keep_dims=True))
+            tl.store(squares + part * channels + columns, tl.sum(total * total, 1, keep_dims=True))
 
 
 def _choose_shape(depth: int, channels: int, heavy_epilogue: bool, dtype: torch.dtype) -> _Shape:
     if dtype == torch.float32:
-        return _Shape(64, 64, 16, 8, 2)
+        return _Shape(128, 64, 16, 4, 2)
     if heavy_epilogue:
-        return _Shape(64, 128, 64, 4, 3)
-    return _Shape(128, 128, 64, 8, 3)
+        return _Shape(128, 64, 64, 4, 2)
+    return _Shape(128, 128, 64, 4, 3)
 
 
 def matmul(
@@ -134,7 +157,7 @@ def matmul(
     shape = _choose_shape(depth + other_depth, channels, addend is not None, a.dtype)
     columns, inner = channel_block(channels, shape.columns), channel_block(depth | other_depth, shape.depth)
     out, parts = a.new_empty(*pixels, channels), triton.cdiv(count, shape.rows)
-    bits = new_bits(out) if relu else None
+    bits = a.new_empty(triton.cdiv(count, _MOST_ROWS) * _MOST_ROWS * channels // 8, dtype=torch.uint8) if relu else None
     sums, squares = (a.new_empty((parts, channels), dtype=torch.float32) if i < moments else None for i in range(2))
     launch(
         _matmul,

@@ -17,17 +17,20 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import triton
+import triton.language as tl
 from torch import nn
 
+from fastnoisy.kernels.launch import launch
 from fastnoisy.kernels.resnet.matmul import matmul, outer_sum
-from fastnoisy.kernels.resnet.statistics import coefficients, column_sums, gradients
+from fastnoisy.kernels.resnet.statistics import add_up, coefficients, column_sums, gradients
 
 
 @dataclass
 class Junction:
     """The ReLU that ends a block. Where the next block is its only reader, that block takes over its backward pass.
 
-    The next block's first convolution then gates the gradient, and sums its columns, while it still has it in registers.
+    Its first convolution then gates the gradient, and sums its columns, while it still has it in registers.
     """
 
     bits: torch.Tensor | None = None
@@ -48,7 +51,9 @@ class _Opening(torch.autograd.Function):
         ctx.save_for_backward(x, matrix)
         ctx.mark_non_differentiable(product.sums, product.squares)
         ctx.set_materialize_grads(False)
-        return product.out, x[:, ::stride, ::stride].contiguous(), product.sums, product.squares
+        # Copied as 8-byte words, because a strided copy moves one element for each thread.
+        shortcut = x if stride == 1 else x.view(torch.int64)[:, ::stride, ::stride].contiguous().view(x.dtype)
+        return product.out, shortcut, product.sums, product.squares
 
     @staticmethod
     def backward(ctx: Any, upstream: torch.Tensor, skipped: torch.Tensor, *_: None) -> tuple[torch.Tensor | None, ...]:
@@ -59,7 +64,7 @@ class _Opening(torch.autograd.Function):
             upstream, matrix, addend=skipped, addend_stride=ctx.stride, gate=gate, moments=gate is not None
         )
         if product.sums is not None:
-            junction.gradient_sums = product.sums.sum(0, keepdim=True)
+            junction.gradient_sums = product.sums
         return product.out, d_weight, None, None
 
 
@@ -69,6 +74,36 @@ def opening(
     """Return conv(x), the shortcut's input (every `stride`-th pixel of x), and the partial sums for BatchNorm."""
     out, shortcut, sums, squares = _Opening.apply(x, conv.weight, stride, junction)
     return out, shortcut, (sums, squares)
+
+
+@triton.jit
+def _output_sums(w: tl.tensor, s: tl.tensor, p: tl.tensor, out: tl.tensor, depth: int, BLOCK: tl.constexpr) -> None:
+    row, inner = tl.program_id(0), tl.arange(0, BLOCK)
+    weights = tl.load(w + row * depth + inner, inner < depth, other=0.0)
+    tl.store(out + row, tl.sum(weights * tl.load(s + inner, inner < depth, other=0.0)))
+    tl.store(
+        out + tl.num_programs(0) + row, tl.sum(weights * tl.load(p + row * depth + inner, inner < depth, other=0.0))
+    )
+
+
+@triton.jit
+def _fold(c: tl.tensor, saved: tl.tuple, factors: tl.tuple, folded: tl.tuple, depth: int, BLOCK: tl.constexpr) -> None:
+    """Store a row of scale * W, of slope * W and of dW."""
+    row, inner = tl.program_id(0), tl.arange(0, BLOCK)
+    offsets, mask = row * depth + inner, inner < depth
+    w, s, p = tl.load(saved[0] + offsets, mask), tl.load(saved[1] + inner, mask), tl.load(saved[2] + offsets, mask)
+    scale, slope, offset = tl.load(factors[0] + row), tl.load(factors[1] + row), tl.load(factors[2] + row)
+    d_weight = scale * tl.load(c + offsets, mask) + slope * p + offset * s
+    tl.store(folded[0] + offsets, scale * w, mask)
+    tl.store(folded[1] + offsets, slope * w, mask)
+    tl.store(folded[2] + offsets, d_weight, mask)
+
+
+def _sums_through(w: torch.Tensor, s: torch.Tensor, p: torch.Tensor) -> torch.Tensor:
+    """Return W s and rowsum(W * P), each as one row of partial sums."""
+    out = w.new_empty(2, 1, len(w))
+    launch(_output_sums, (len(w),), w, s, p, out, len(s), triton.next_power_of_2(len(s)))
+    return out
 
 
 class _Closing(torch.autograd.Function):
@@ -86,26 +121,27 @@ class _Closing(torch.autograd.Function):
         ctx.count, ctx.junction, ctx.ends_block = a.numel() // a.shape[-1], junction, residual is not None
         matrix = weight.flatten(1).to(a.dtype)
         w = matrix.float()  # rounded, so that the statistics are those of the product that is really computed
-        s, p = column_sums(a)[0].sum(0), w @ outer_sum(a, a)
-        ctx.coefficients = forward = coefficients(norm, (w @ s)[None], (w * p).sum(1)[None], ctx.count)
+        s, p = add_up(column_sums(a)[0]), w @ outer_sum(a, a)
+        sums, squares = _sums_through(w, s, p)
+        ctx.coefficients = forward = coefficients(norm, sums, squares, ctx.count)
         product = matmul(a, matrix.T, scale=forward.scale, shift=forward.shift, addend=residual, relu=ctx.ends_block)
         if ctx.ends_block:
             junction.bits = product.bits
-        ctx.save_for_backward(a, matrix, w, s, p)
+        ctx.save_for_backward(a, matrix, w, s, p, product.out if ctx.ends_block else None)
         return product.out
 
     @staticmethod
     def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        (a, matrix, w, s, p), junction, g = ctx.saved_tensors, ctx.junction, upstream
+        (a, matrix, w, s, p, out), junction, g = ctx.saved_tensors, ctx.junction, upstream
         if ctx.ends_block and not junction.taken_over:
-            g = torch.empty_like(upstream, memory_format=torch.contiguous_format)
-            junction.gradient_sums = column_sums(upstream.contiguous(), None, junction.bits, g)[0].sum(0, keepdim=True)
+            g = torch.ops.aten.threshold_backward(upstream, out, 0).contiguous()
+            junction.gradient_sums = column_sums(g)[0]
         c = outer_sum(g, a)
-        backward = gradients(ctx.coefficients, junction.gradient_sums, (w * c).sum(1)[None], ctx.count)
-        scale, slope = ctx.coefficients.scale[:, None], backward.slope[:, None]
-        scaled, sloped = (torch.mul(w, factor, out=torch.empty_like(matrix)) for factor in (scale, slope))
+        backward = gradients(ctx.coefficients, junction.gradient_sums, _sums_through(w, s, c)[1], ctx.count)
+        scaled, sloped, d_weight = torch.empty_like(matrix), torch.empty_like(matrix), w.new_empty(*w.shape, 1, 1)
+        factors, folded = (ctx.coefficients.scale, backward.slope, backward.offset), (scaled, sloped, d_weight)
+        launch(_fold, (len(w),), c, (w, s, p), factors, folded, len(s), triton.next_power_of_2(len(s)))
         da = matmul(g, scaled, second=(a, matrix.T @ sloped), shift=backward.offset @ w).out
-        d_weight = c.mul_(scale).addcmul_(p, slope).addr_(backward.offset, s)[:, :, None, None]
         return da, d_weight, backward.weight, backward.bias, g if ctx.ends_block else None, None, None
 
 

@@ -3,7 +3,8 @@
 Forward, y = scale * x + shift. Backward, with g the gradient of y and n rows,
 
     d_bias = sum(g),   d_weight = rstd * (sum(g * x) - mean * sum(g)),
-    dx = scale * g + slope * x + offset,   slope = -scale * rstd * d_weight / n,   offset = -scale * d_bias / n - slope * mean.
+    dx = scale * g + slope * x + offset,
+    slope = -scale * rstd * d_weight / n,   offset = -scale * d_bias / n - slope * mean.
 
 Sums arrive as fp32 matrices of partial sums, one row from each program. They are added in a fixed order.
 """
@@ -97,6 +98,19 @@ def _total(partials: tl.tensor, parts: int, columns: tl.tensor, channels: int) -
 
 
 @triton.jit(do_not_specialize=["parts"])
+def _add_up(partials: tl.tensor, out: tl.tensor, parts: int, channels: int) -> None:
+    columns = tl.program_id(0) * _CHANNELS + tl.arange(0, _CHANNELS)
+    tl.store(out + columns, _total(partials, parts, columns, channels))
+
+
+def add_up(partials: torch.Tensor) -> torch.Tensor:
+    """Return `partials.sum(0)`, which takes torch four times as long at these shapes."""
+    out = partials.new_empty(partials.shape[1])
+    launch(_add_up, (len(out) // _CHANNELS.value,), partials, out, *partials.shape, num_warps=8)
+    return out
+
+
+@triton.jit(do_not_specialize=["parts"])
 def _coefficients(
     sums: tl.tensor,
     squares: tl.tensor,
@@ -137,14 +151,21 @@ def coefficients(norm: nn.BatchNorm2d, sums: torch.Tensor, squares: torch.Tensor
     return Coefficients(*out)
 
 
-@triton.jit(do_not_specialize=["parts"])
+@triton.jit(do_not_specialize=["parts", "product_parts"])
 def _gradients(
-    sums: tl.tensor, products: tl.tensor, forward: tl.tuple, out: tl.tensor, parts: int, channels: int, count: float
+    sums: tl.tensor,
+    products: tl.tensor,
+    forward: tl.tuple,
+    out: tl.tensor,
+    parts: int,
+    product_parts: int,
+    channels: int,
+    count: float,
 ) -> None:
     columns = tl.program_id(0) * _CHANNELS + tl.arange(0, _CHANNELS)
     mean, rstd, scale = tl.load(forward[0] + columns), tl.load(forward[1] + columns), tl.load(forward[2] + columns)
     d_bias = _total(sums, parts, columns, channels)
-    d_weight = rstd * (_total(products, parts, columns, channels) - mean * d_bias)
+    d_weight = rstd * (_total(products, product_parts, columns, channels) - mean * d_bias)
     slope = -scale * rstd * d_weight / count
     values = (d_weight, d_bias, slope, -scale * d_bias / count - slope * mean)
     for i in tl.static_range(4):
@@ -155,6 +176,6 @@ def gradients(forward: Coefficients, sums: torch.Tensor, products: torch.Tensor,
     """Return the backward coefficients from the partial sums of g and of g * x."""
     parts, channels = sums.shape
     out = sums.new_empty(4, channels)
-    arguments = (sums, products, tuple(forward), out, parts, channels, float(count))
+    arguments = (sums, products, tuple(forward), out, parts, len(products), channels, float(count))
     launch(_gradients, (channels // _CHANNELS.value,), *arguments, num_warps=8)
     return Gradients(*out)

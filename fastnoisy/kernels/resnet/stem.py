@@ -65,13 +65,12 @@ def _spread(
     rows, live, _, columns, offsets = tile(count, channels, ROWS, COLUMNS)
     out_height, out_width = (height + 1) // 2, (width + 1) // 2
     image, out_y, out_x = pixel_of(rows, out_height, out_width)
-    windows = ()
+    windows: tl.tuple = ()
     for window in tl.static_range(4):
         inside = (live & (out_y + window // 2 < out_height) & (out_x + window % 2 < out_width))[:, None]
         source = offsets + (window // 2 * out_width + window % 2) * channels
-        windows = windows + (
-            (tl.load(upstream + source, inside, other=0.0), tl.load(places + source, inside, other=0)),
-        )
+        loaded = (tl.load(upstream + source, inside, other=0.0), tl.load(places + source, inside, other=0))
+        windows = windows + (loaded,)  # noqa: RUF005 (Triton has no starred expressions)
     for pixel in tl.static_range(4):
         g = tl.zeros([ROWS, COLUMNS], tl.float32)
         for window in tl.static_range(4):

@@ -82,7 +82,7 @@ def _records(
             cells = [cell.strip() for cell in raw]
             if any(cells[len(names) :]):
                 raise FastnoisyError(
-                    f"{source}, line {line} has more cells than the header. Put quotes around cells with a {delimiter!r}."
+                    f"{source}, line {line} has more cells than the header. Quote the cells with a {delimiter!r}."
                 )
             cells += [""] * (len(names) + 1 - len(cells))
             record = [cells[place] for place in places]

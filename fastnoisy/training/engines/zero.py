@@ -3,6 +3,7 @@
 import logging
 import os
 import sys
+import warnings
 from contextlib import redirect_stdout
 from typing import Any
 
@@ -21,6 +22,7 @@ with redirect_stdout(sys.stderr):  # its log handlers keep the stream that they 
     from deepspeed import utils
 
 utils.logger.setLevel(logging.ERROR)
+warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)  # in DeepSpeed's calls
 deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # or the first start on a CPU compiles it for a minute
 
 _BUCKET = 6_000_000
@@ -92,7 +94,7 @@ class ZeroEngine(Engine):
                 )
 
     def _link_moments(self) -> None:
-        """Stages 1 and 2 link parameters to their moments after the first group's first update, when others have none."""
+        """Stages 1 and 2 link parameters to moments after the first group's update, when other groups have none."""
         if self.settings.zero_stage < 3:
             self._zero._relink_hp_params_optimizer_state()
 

@@ -1,0 +1,70 @@
+"""What the benchmarks share: their images, their subprocesses and their report."""
+
+import csv
+import json
+import os
+import platform
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+
+ROOT = Path(__file__).parent.parent
+CLASSES = 14
+
+
+def find_or_make_photos(photos: Path | None, scratch: Path) -> list[Path]:
+    """Return the JPEGs under `photos`; or make some with the size and the file size of shop photos (400x533, 30 kB)."""
+    if photos is not None:
+        return sorted(photos.resolve().rglob("*.jpg"))
+    rng, paths = np.random.default_rng(0), [scratch / f"photo-{number}.jpg" for number in range(64)]
+    for path in paths:
+        layers = [
+            np.asarray(Image.fromarray(rng.integers(top, size=shape, dtype=np.uint8)).resize((400, 533), Image.BICUBIC))
+            for top, shape in ((170, (6, 5, 3)), (40, (30, 24, 3)), (40, (220, 170)))
+        ]
+        Image.fromarray(
+            np.clip(layers[0].astype(int) + layers[1] + layers[2][..., None], 0, 255).astype(np.uint8)
+        ).save(path)
+    return paths
+
+
+def write_table(folder: Path, photos: list[Path], samples: int) -> Path:
+    """List the photos over and over under new names, with arbitrary labels in the columns `label` and `truth`."""
+    folder.mkdir()
+    rng = np.random.default_rng(0)
+    for number in range(samples // len(photos) + 2):
+        (folder / str(number)).symlink_to(photos[0].anchor, target_is_directory=True)
+    with (folder / "labels.csv").open("w", newline="") as file:
+        table = csv.writer(file)
+        table.writerow(["path", "label", "truth", "split"])
+        for row in range(samples + CLASSES):
+            path = f"{row // len(photos)}{photos[row % len(photos)]}"
+            table.writerow([path, row % CLASSES, rng.integers(CLASSES), "train" if row < samples else "val"])
+    return folder / "labels.csv"
+
+
+def run_module(module: str, *arguments: object, timeout: float | None = None) -> str:
+    """Run `python -m module` on the checkout's code, and return its stdout."""
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    command = [sys.executable, "-m", module, *map(str, arguments)]
+    return subprocess.check_output(command, text=True, env=os.environ | {"PYTHONPATH": path}, timeout=timeout)
+
+
+def epoch_lines(run: Path) -> list[dict[str, Any]]:
+    lines = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
+    return [line for line in lines if "val_accuracy" in line]
+
+
+def machine() -> dict[str, Any]:
+    names = [line.partition(": ")[2] for line in Path("/proc/cpuinfo").read_text().splitlines() if "model name" in line]
+    return {
+        "gpu": torch.cuda.get_device_name() if torch.cuda.is_available() else None,
+        "cpu": names[0] if names else platform.machine(),
+        "cores": len(os.sched_getaffinity(0)),
+        "torch": torch.__version__,
+    }

@@ -1,0 +1,104 @@
+"""Images per CPU-second of each decoder, beside webdataset with Pillow, for random crops to 224 px.
+
+    python -m benchmarks.loading [--photos DIR] [--tiny]
+
+The peer stops at uint8 batches, and crops and resizes in one Pillow call. Ours also normalise. It prints JSON.
+"""
+
+import argparse
+import io
+import json
+import tempfile
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+import webdataset
+from PIL import Image
+from torchvision.transforms import RandomResizedCrop
+
+import fastnoisy
+from benchmarks.common import find_or_make_photos, machine, write_table
+from fastnoisy.batches import Stream
+from fastnoisy.cluster import join_cluster
+from fastnoisy.loading.decoder import Pixels
+from fastnoisy.loading.loader import Loader, choose_decoder, has_dali
+from fastnoisy.loading.order import training_plans
+from fastnoisy.settings import Settings
+from fastnoisy.shards.dataset import Dataset
+from fastnoisy.training.hardware import keep_freed_memory
+
+SIZE = 224
+MAX_SIDE = 256
+
+
+def _pillow_crop(sample: dict) -> tuple[np.ndarray, int]:
+    image = Image.open(io.BytesIO(sample["jpg"]))
+    top, left, height, width = RandomResizedCrop.get_params(image, (Settings.min_crop_area, 1), (3 / 4, 4 / 3))
+    image = image.resize((SIZE, SIZE), Image.Resampling.BILINEAR, (left, top, left + width, top + height))
+    if np.random.random() < 0.5:
+        image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
+    return np.asarray(image if image.mode == "RGB" else image.convert("RGB")), int(sample["cls"])
+
+
+def peer_epoch(data: Path, batch_size: int) -> int:
+    shards = sorted(map(str, data.glob("train-*.tar")))
+    batches = webdataset.WebDataset(shards, shardshuffle=100).shuffle(500).map(_pillow_crop).batched(batch_size)
+    return sum(len(images) for images, _ in batches)
+
+
+def our_epochs(data: Path, decoder: str, batch_size: int) -> Callable[[], int]:
+    dataset, cluster = Dataset(data), join_cluster()
+    pixels = Pixels((0.5,) * 3, (0.25,) * 3, torch.bfloat16, cluster.device)
+    loader = Loader(dataset, pixels, choose_decoder(decoder, cluster.device))
+    plans = partial(training_plans, dataset, [Stream(dataset.split("train"), batch_size)], Settings(), 0, SIZE, cluster)
+
+    def epoch() -> int:
+        images = sum(len(batch.images) for batch in loader.batches(plans()))
+        getattr(torch, cluster.device.type).synchronize()
+        assert loader.decoder.name == decoder
+        return images
+
+    return epoch
+
+
+def measure(epoch: Callable[[], int], rounds: int) -> dict[str, float]:
+    """Return the best round's rates."""
+    per_cpu_second, per_second = [], []
+    for _ in range(rounds):
+        cpu, wall = time.process_time(), time.perf_counter()
+        images = epoch()
+        per_cpu_second.append(images / (time.process_time() - cpu))
+        per_second.append(images / (time.perf_counter() - wall))
+    return {"images_per_cpu_second": max(per_cpu_second), "images_per_second": max(per_second)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--photos", type=Path, help="a folder of JPEGs, in place of generated ones")
+    parser.add_argument("--tiny", action="store_true")
+    options = parser.parse_args()
+    on_gpu = torch.cuda.is_available()
+    samples, batch_size, rounds = (16, 8, 1) if options.tiny else (1280, 256, 2) if on_gpu else (1408, 64, 5)
+    decoders = ["torchvision", *(["dali"] if has_dali() else []), *(["nvjpeg"] if on_gpu else [])]
+    torch.set_num_threads(1)  # idle OpenMP threads spin, which would count as CPU time
+    with tempfile.TemporaryDirectory() as folder:
+        scratch = Path(folder)
+        table = write_table(scratch / "source", find_or_make_photos(options.photos, scratch), samples)
+        fastnoisy.shard(table, scratch / "full")
+        fastnoisy.shard(table, scratch / "small", max_side=MAX_SIDE)
+        results = {"webdataset + Pillow": measure(partial(peer_epoch, scratch / "full", batch_size), rounds)}
+        keep_freed_memory()  # as `train` does
+        for decoder in decoders:
+            for name, data in ((decoder, "full"), (f"{decoder}, --max-side {MAX_SIDE}", "small")):
+                results[name] = measure(our_epochs(scratch / data, decoder, batch_size), rounds)
+    for result in results.values():
+        result["speedup"] = result["images_per_cpu_second"] / results["webdataset + Pillow"]["images_per_cpu_second"]
+    print(json.dumps({"machine": machine(), **results}, indent=1))
+
+
+if __name__ == "__main__":
+    main()
