@@ -90,18 +90,18 @@ class Settings:
     """Train on this stratified share of the training samples."""
     seed: int = 0
     """Seeds the weights, the sample order and the crops."""
-    clean_ratio: Annotated[float, Gt(0), Le(4)] = 0.25
+    clean_ratio: Annotated[float, Gt(0), Le(4)] = 0.5
     """Images of the second stream for each image of the main stream."""
 
     optimizer: Literal["adamw", "sgd"] = "adamw"
     """SGD has Nesterov momentum 0.9."""
     lr: Weight | None = None
-    """Peak learning rate; if unset, chosen from the optimizer, the batch size and --pretrained."""
+    """Peak learning rate; if unset, chosen from the optimizer, the model, the batch size and --pretrained."""
     weight_decay: Weight | None = None
     """Spares biases and norms; 0.05 for AdamW and 0.0005 for SGD if unset."""
     warmup: Annotated[float, Ge(0), Lt(1)] = 0.1
     """The share of the steps over which the rate rises. It then falls along a cosine."""
-    min_crop_area: Share = 0.35
+    min_crop_area: Share = 0.6
     """The least share of an image's area in a training crop."""
     flip: bool = True
     """Mirror half of the training images."""
@@ -164,7 +164,7 @@ def validate(kind: type[S], values: Mapping[str, Any]) -> S:
 
 def flatten(values: Mapping[str, Any]) -> dict[str, Any]:
     """Turn {"dat": {"beta": 1}} into {"dat.beta": 1}."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in values.items():
         if isinstance(value, Mapping):
             flat |= {f"{name}.{inner}": leaf for inner, leaf in value.items()}

@@ -94,18 +94,12 @@ def test_deepspeed_gives_the_updates_of_torch(data, tmp_path, zero_stage):
     torch.testing.assert_close(weights(tmp_path / "zero"), weights(tmp_path / "torch"), rtol=1e-2, atol=2e-3)
 
 
-def test_deepspeed_trains_and_resumes_the_fused_resnet(data, tmp_path, monkeypatch):
+def test_deepspeed_trains_and_resumes_the_fused_resnet(data, tmp_path):
     pytest.importorskip("deepspeed")
-    from fastnoisy.training.trainer import Trainer
+    from run_jobs import stopped_after
 
-    options, save = RESNET | {"epochs": 10, "engine": "deepspeed", "kernels": "triton"}, Trainer._save
-
-    def save_and_stop(self, weights):
-        save(self, weights)
-        raise KeyboardInterrupt
-
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Trainer, "_save", save_and_stop)
+    options = RESNET | {"epochs": 10, "engine": "deepspeed", "kernels": "triton"}
+    with stopped_after(1):
         fastnoisy.train(data, tmp_path, **options)
     assert fastnoisy.train(data, tmp_path, **options)["graphed"]
     assert [line["resumed_from_step"] for line in metrics(tmp_path) if "resumed_from_step" in line] == [5]

@@ -49,7 +49,7 @@ class Backbone(nn.Module):
             return self.net(images).float()
 
 
-def _create(name: str, pretrained: bool, **options: Any) -> nn.Module:
+def _create(name: str, pretrained: bool, **options: Any) -> Any:
     if ":" not in name and not timm.is_model(name):
         raise unknown("model", name, timm.list_models())
     try:

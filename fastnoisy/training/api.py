@@ -36,7 +36,7 @@ def train(data: PathLike, run: PathLike, *, recipe: PathLike | None = None, **op
     The options are the fields of `fastnoisy.settings.Settings`, and override the recipe. Under torchrun, every rank
     makes this call.
     """
-    settings, dataset, folder = with_default_rates(resolve(recipe, options)), Dataset(data), RunFolder(run)
+    settings, dataset, folder = resolve(recipe, options), Dataset(data), RunFolder(run)
     kind, splits = find_method(settings.method), choose_splits(dataset, settings)
     labels = dataset.labels.only(splits.train)
     labels = labels if kind.uses_verified else labels.without_verified()
@@ -52,7 +52,8 @@ def train(data: PathLike, run: PathLike, *, recipe: PathLike | None = None, **op
     acceleration = accelerate(method, settings, cluster, engine_kind.name, len(splits.train))
 
     with ExitStack() as stack:
-        cluster.on_main(lambda: stack.enter_context(exclusive(folder.path)) or folder.claim(settings, dataset))
+        cluster.on_main(lambda: stack.enter_context(exclusive(folder.path)))
+        cluster.on_main(lambda: folder.claim(settings, dataset))
         engine = stack.enter_context(closing(engine_kind(method.module, settings, cluster)))
         used = {"given": len(labels.with_given()), "verified": len(labels.with_verified())}
         val_labels = "verified" if (dataset.labels.verified[splits.val] != ABSENT).any() else "given"
@@ -125,7 +126,8 @@ def _build_method(settings: Settings, classes: int, cluster: Cluster, *, pretrai
     backbone = Backbone(settings.model, pretrained=pretrained, image_size=settings.image_size)
     if settings.progressive and backbone.has_fixed_size:
         raise FastnoisyError(f"{settings.model} takes images of one size only. Leave out --progressive.")
-    method = find_method(settings.method)(replace(settings, image_size=backbone.image_size), backbone, classes)
+    settings = replace(with_default_rates(settings, backbone), image_size=backbone.image_size)
+    method = find_method(settings.method)(settings, backbone, classes)
     method.module.to(cluster.device)
     method.extras.to(cluster.device)
     return method

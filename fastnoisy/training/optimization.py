@@ -9,16 +9,25 @@ from torch import nn
 
 from fastnoisy.settings import Settings
 
-HEAD_LR_GAIN = 3.0
+_HEAD_GAIN = 3
 """New heads on a pretrained backbone have further to go."""
+_GENTLER = 50
+"""Pretrained networks without BatchNorm, such as transformers, lose their features at a ResNet's rate."""
 
 
-def with_default_rates(settings: Settings) -> Settings:
+def _has_batch_norm(module: nn.Module) -> bool:
+    return any(isinstance(part, nn.BatchNorm2d) for part in module.modules())
+
+
+def with_default_rates(settings: Settings, backbone: nn.Module) -> Settings:
     """Fill in `lr` and `weight_decay` where they are unset."""
+    batches = min(settings.batch_size, 1024) / 64
     if settings.optimizer == "adamw":
-        lr, decay = (1.5e-3 if settings.pretrained else 2e-3) * math.sqrt(min(settings.batch_size, 1024) / 64), 0.05
+        lr, decay = (1.7e-3 if settings.pretrained else 2e-3) * math.sqrt(batches), 0.05
     else:
-        lr, decay = (0.01 if settings.pretrained else 0.05) * min(settings.batch_size, 1024) / 64, 5e-4
+        lr, decay = (0.03 if settings.pretrained else 0.05) * batches, 5e-4
+    if not _has_batch_norm(backbone):
+        lr /= _GENTLER if settings.pretrained else 4
     return replace(
         settings,
         lr=lr if settings.lr is None else settings.lr,
@@ -29,6 +38,7 @@ def with_default_rates(settings: Settings) -> Settings:
 def build_optimizer(module: nn.Module, settings: Settings) -> torch.optim.Optimizer:
     """Return a fused optimizer whose groups each have a `peak_lr`."""
     assert settings.lr is not None
+    head_gain = _HEAD_GAIN * (1 if _has_batch_norm(module) else _GENTLER)
     members: dict[tuple[bool, bool], list[nn.Parameter]] = {}
     for name, parameter in module.named_parameters():
         is_new = settings.pretrained and not name.startswith("backbone.")
@@ -36,7 +46,7 @@ def build_optimizer(module: nn.Module, settings: Settings) -> torch.optim.Optimi
     groups = [
         {
             "params": parameters,
-            "peak_lr": settings.lr * (HEAD_LR_GAIN if is_new else 1),
+            "peak_lr": settings.lr * (head_gain if is_new else 1),
             "weight_decay": settings.weight_decay if decays else 0.0,
         }
         for (is_new, decays), parameters in members.items()

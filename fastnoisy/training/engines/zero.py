@@ -70,7 +70,10 @@ class ZeroEngine(Engine):
             for name, tensor in self.module.state_dict().items():
                 tensor.copy_(weights[name])
         for name, parameter in self._parameters.items():
-            utils.safe_set_full_fp32_param(parameter, weights[name].to(self.cluster.device))
+            if self.settings.zero_stage < 3:
+                utils.safe_set_full_fp32_param(parameter, weights[name].to(self.cluster.device))
+            else:
+                utils.safe_set_local_fp32_param(parameter, self._share_of(weights[name]))
 
     def moments(self) -> State:
         self._link_moments()
@@ -89,9 +92,16 @@ class ZeroEngine(Engine):
         self._link_moments()
         for name, parameter in self._parameters.items():
             for moment in moment_names(self.optimizer):
-                utils.safe_set_full_optimizer_state(
-                    parameter, moments[f"{moment}/{name}"].to(self.cluster.device), moment
-                )
+                whole = moments[f"{moment}/{name}"]
+                if stage_3:
+                    utils.safe_set_local_optimizer_state(parameter, self._share_of(whole), moment)
+                else:
+                    utils.safe_set_full_optimizer_state(parameter, whole.to(self.cluster.device), moment)
+
+    def _share_of(self, whole: torch.Tensor) -> torch.Tensor:
+        """Return this rank's part at stage 3. DeepSpeed's own setters fail where a tensor does not divide evenly."""
+        padded = nn.functional.pad(whole.flatten(), (0, -whole.numel() % self.cluster.size))
+        return padded.view(self.cluster.size, -1)[self.cluster.rank].to(self.cluster.device)
 
     def _link_moments(self) -> None:
         """Stages 1 and 2 link parameters to moments after the first group's update, when other groups have none."""

@@ -1,0 +1,44 @@
+"""Run several `train` or `eval` calls in one torchrun job, which spares each of them the start-up."""
+
+import json
+import os
+import sys
+from contextlib import contextmanager, nullcontext, suppress
+from unittest.mock import patch
+
+import torch
+
+import fastnoisy
+from fastnoisy.models.small_cnn import SmallCnn
+from fastnoisy.training.trainer import Trainer
+
+
+@contextmanager
+def stopped_after(epochs):
+    """Interrupt training once this many epochs are saved."""
+    save = Trainer._save
+
+    def save_and_stop(self, weights):
+        save(self, weights)
+        if self.position.epoch == epochs:
+            raise KeyboardInterrupt
+
+    with patch.object(Trainer, "_save", save_and_stop), suppress(KeyboardInterrupt):
+        yield
+
+
+def frozen_batch_norm():
+    """With it, a gradient does not depend on how the batch is split."""
+    return patch.object(SmallCnn, "train", lambda self, mode=True: torch.nn.Module.train(self, False))
+
+
+def run(job):
+    job = dict(job)
+    with frozen_batch_norm() if job.pop("frozen", False) else nullcontext(), stopped_after(job.pop("stop", None)):
+        return getattr(fastnoisy, job.pop("command", "train"))(**job)
+
+
+if __name__ == "__main__":
+    results = [run(job) for job in json.loads(sys.argv[1])]
+    if os.environ["RANK"] == "0":
+        print(json.dumps(results))

@@ -1,0 +1,35 @@
+import json
+
+import pytest
+import torch
+
+from benchmarks import gpu_check
+
+
+def test_every_part_runs_at_tiny_sizes(tmp_path):
+    assert gpu_check.main(["--tiny", "--out", str(tmp_path / "out.json")]) == 0
+    results = json.loads((tmp_path / "out.json").read_text())
+    assert results["tests"]["passed"] == 2
+    assert all(results["training"]["results"][name]["speedup"]["eager"] > 0 for name in ("ce", "dat", "expertnet"))
+    assert {row["kernel"] for row in results["losses"]["results"]} == {
+        "discrepancy_loss",
+        "expert_input",
+        "expert_layer",
+    }
+    assert results["loading"]["results"]["torchvision"]["speedup"] > 0
+
+
+def test_absent_libraries_are_named_and_failures_fail_the_check(tmp_path, monkeypatch):
+    parts = {"absent": (None, ("torch", "no_such_library")), "broken": (gpu_check._benchmark("no_such_module"), ())}
+    monkeypatch.setattr(gpu_check, "PARTS", parts)
+    assert gpu_check.main(["--tiny", "--out", str(tmp_path / "out.json")]) == 1
+    results = json.loads((tmp_path / "out.json").read_text())
+    assert results["absent"] == {"skipped": "needs no_such_library"}
+    assert "no_such_module" in results["broken"]["failed"]
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")
+def test_the_full_check_refuses_a_cpu(capsys):
+    with pytest.raises(SystemExit):
+        gpu_check.main([])
+    assert "sees no GPU" in capsys.readouterr().err

@@ -1,0 +1,127 @@
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from helpers import colour_of, noisy_rows
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fastnoisy import FastnoisyError
+from fastnoisy.batches import Stream
+from fastnoisy.cluster import Cluster
+from fastnoisy.loading.crops import random_windows
+from fastnoisy.loading.decoder import Pixels
+from fastnoisy.loading.loader import Loader, choose_decoder
+from fastnoisy.loading.order import evaluation_plans, training_plans
+from fastnoisy.loading.torchvision_decoder import TorchvisionDecoder
+from fastnoisy.settings import Settings
+from fastnoisy.shards.dataset import Dataset
+
+CPU = torch.device("cpu")
+LEVELS = Pixels((0,) * 3, (1 / 255,) * 3, torch.float32, CPU)
+DECODERS = pytest.mark.parametrize("decoder", ["torchvision", "dali"])
+
+
+@pytest.fixture(scope="module")
+def dataset(data):
+    return Dataset(data)
+
+
+def plans_of(dataset, streams, rank=0, ranks=1, epoch=0, size=16, **settings):
+    return list(training_plans(dataset, streams, Settings(**settings), epoch, size, Cluster(CPU, rank, ranks)))
+
+
+def global_batches(dataset, streams, ranks, accumulation):
+    """Return, for each step, the real rows of all ranks as (stream, id, window, flip, share of the mean)."""
+    steps = {}
+    for rank in range(ranks):
+        for number, plan in enumerate(plans_of(dataset, streams, rank, ranks, accumulation=accumulation)):
+            stream = np.repeat(range(len(streams)), plan.rows)
+            rows = zip(
+                stream, plan.ids, plan.windows.tolist(), plan.flips, (plan.weights / ranks).round(5), strict=True
+            )
+            steps.setdefault(number // accumulation, []).extend(row for row in rows if row[4])
+    return [sorted(rows) for rows in steps.values()]
+
+
+@given(samples=st.integers(1, 70), batch=st.integers(1, 20), ranks=st.integers(1, 5), accumulation=st.integers(1, 3))
+def test_global_batches_do_not_depend_on_the_ranks(dataset, samples, batch, ranks, accumulation):
+    streams = [Stream(np.arange(samples), batch), Stream(np.arange(3), 2, draws=2 * (samples // batch) or 1)]
+    batches = global_batches(dataset, streams, ranks, accumulation)
+    assert batches == global_batches(dataset, streams, 1, 1)
+    assert sorted(row[1] for rows in batches for row in rows if row[0] == 0) == list(range(samples))
+
+
+@DECODERS
+@pytest.mark.parametrize("ranks", [1, 2, 3])
+def test_each_sample_comes_once_with_its_own_pixels(dataset, decoder, ranks):
+    """Train has 2 shards, so 3 ranks are more than there are shards."""
+    truth, seen = [noisy_rows()[int(key[:4])][0] for key in dataset.keys()], []  # noqa: SIM118
+    loader = Loader(dataset, LEVELS, choose_decoder(decoder, CPU))
+    for rank in range(ranks):
+        for batch in list(loader.batches(plans_of(dataset, [Stream(dataset.split("train"), 16)], rank, ranks))):
+            seen += batch.ids[batch.weights > 0].tolist()
+            colours = torch.tensor([colour_of(truth[sample]) for sample in batch.ids])
+            assert (batch.images.mean((2, 3)) - colours).abs().max() < 32
+            assert batch.images.is_contiguous(memory_format=torch.channels_last)
+    assert sorted(seen) == dataset.split("train").tolist()
+    assert loader.decoder.name == decoder
+
+
+def test_batches_are_mixed_and_differ_between_epochs_and_seeds(dataset):
+    streams = [Stream(np.argsort(dataset.labels.best(), kind="stable"), 26)]
+    assert all(len(set(dataset.labels.best()[plan.ids])) == 4 for plan in plans_of(dataset, streams))
+    firsts = [plans_of(dataset, streams, **change)[0].ids.tolist() for change in ({}, {}, {"epoch": 1}, {"seed": 1})]
+    assert [first == firsts[0] for first in firsts] == [True, True, False, False]
+
+
+@pytest.mark.parametrize("size", [12, 40])
+def test_the_decoders_agree(dataset, size):
+    from fastnoisy.loading.nvjpeg_decoder import NvjpegDecoder
+
+    (plan,) = plans_of(dataset, [Stream(np.arange(24), 24)], size=size)
+    assert 0 < plan.flips.sum() < 24
+    reference = TorchvisionDecoder(dataset, LEVELS, 2).decode(plan)
+    for other in (choose_decoder("dali", CPU), *([] if torch.cuda.is_available() else [NvjpegDecoder])):
+        assert (other(dataset, LEVELS, 2).decode(plan) - reference).abs().mean((1, 2, 3)).max() < 1
+
+
+@pytest.mark.parametrize(("fault", "message"), [(lambda x: x.flip(1), "differs"), (lambda x: x.view(5, 5), "failed")])
+def test_a_faulty_decoder_is_replaced(dataset, capsys, fault, message):
+    class Faulty(TorchvisionDecoder):
+        name = "faulty"
+
+        def decode(self, plan):
+            return fault(super().decode(plan))
+
+    plans, loader = plans_of(dataset, [Stream(np.arange(24), 8)]), Loader(dataset, LEVELS, Faulty)
+    for plan, batch in zip(plans, loader.batches(plans), strict=True):
+        assert torch.equal(batch.images, TorchvisionDecoder(dataset, LEVELS, 1).decode(plan))
+    assert capsys.readouterr().err.count(f"The faulty decoder {message}") == 1
+
+
+@DECODERS
+def test_a_damaged_sample_is_named(data, dataset, tmp_path, decoder):
+    copy = shutil.copytree(data, tmp_path / "data")
+    with (copy / "train-000000.tar").open("r+b") as file:
+        file.seek(dataset.offset[3])
+        file.write(bytes(64))
+    loader = Loader(Dataset(copy), LEVELS, choose_decoder(decoder, CPU))
+    with pytest.raises(FastnoisyError, match=f"{dataset.keys()[3]} in .*train-000000.tar"):
+        list(loader.batches(plans_of(dataset, [Stream(np.arange(8), 8)])))
+
+
+@given(width=st.integers(1, 5000), height=st.integers(1, 5000), area=st.floats(0.01, 1), seed=st.integers())
+def test_windows_lie_inside_their_images(width, height, area, seed):
+    windows = random_windows(np.tile([width, height], (200, 1)), np.arange(200), area, seed)
+    assert (windows >= [0, 0, 1, 1]).all()
+    assert (windows[:, :2] + windows[:, 2:] <= [width, height]).all()
+
+
+@given(samples=st.integers(1, 100), batch_size=st.integers(2, 40), ranks=st.integers(1, 4))
+def test_evaluation_counts_each_sample_once(dataset, samples, batch_size, ranks):
+    settings, ids = Settings(batch_size=batch_size), np.arange(samples)
+    shares = [list(evaluation_plans(dataset, ids, settings, 8, Cluster(CPU, rank, ranks))) for rank in range(ranks)]
+    assert len({len(plans) for plans in shares}) == 1
+    assert sorted(sample for plans in shares for plan in plans for sample in plan.ids[plan.weights > 0]) == ids.tolist()

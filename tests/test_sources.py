@@ -1,0 +1,150 @@
+import csv
+import io
+import os
+
+import pytest
+from helpers import picture
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fastnoisy import FastnoisyError
+from fastnoisy.shards.sources import read_source
+
+CLEAN = 'path,label,true_label,split\na.jpg,cat,,train\n"b,1.jpg",dog,cat,val\nsub/c.jpg,,dog,test\n'
+ROWS = [("a.jpg", 0, "cat", None), ("b,1.jpg", 1, "dog", "cat"), ("sub/c.jpg", 2, None, "dog")]
+
+
+def rows_of(source, *columns):
+    listing = read_source(source, *(columns or (None, None)))
+    names = [*listing.classes, None]
+    columns = zip(listing.keys, listing.split, listing.given, listing.verified, strict=True)
+    return [(key, split, names[given], names[verified]) for key, split, given, verified in columns]
+
+
+def table(folder, text):
+    (folder / "labels.csv").write_bytes(text if isinstance(text, bytes) else text.encode())
+    return folder / "labels.csv"
+
+
+def touch(folder, *names):
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        picture(0).save(folder / name, "JPEG")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        CLEAN,
+        "\ufeff" + CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace("\n", "\r").rstrip(),
+        CLEAN.replace(",", ";").replace("b;1", "b,1"),
+        CLEAN.replace(",", "\t").replace("b\t1", "b,1"),
+        CLEAN.replace(",", ", ").replace("b, 1", "b,1"),
+        "Labels, March export\n\n" + CLEAN.replace("\n", "\n,,,\n\n"),
+        CLEAN.replace("path,label,true_label,split", "Path,LABEL,True Label, Split ").replace("val", "Validation"),
+        CLEAN.replace("sub/c", ".\\sub\\c"),
+        CLEAN + CLEAN,
+    ],
+)
+def test_tables_as_people_save_them(tmp_path, text):
+    assert rows_of(table(tmp_path, text)) == ROWS
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("file,label\na,b", "no header with a `path` column"),
+        ("path,labels\na,b", "Did you mean 'labels'"),
+        ("path,label,Label\na,b,c", "two columns"),
+        (CLEAN + "d.jpg,cat,,tset", "line 5.*Did you mean 'test'"),
+        (CLEAN + "a.jpg,dog,,train", "lines 2 and 5"),
+        (CLEAN + "d,e.jpg,cat,,train", "line 5 has more cells"),
+        (CLEAN + '"d.jpg,cat,,train\ne.jpg,cat,,train\n', "line 5"),
+        (CLEAN + ",cat,,train", "line 5 has no path"),
+        (CLEAN + "d.jpg,Cat,,train", "letter case"),
+        (CLEAN + "d.jpg,cat,NA,train", "line 5.*'NA'"),
+        (CLEAN.encode("utf-16"), "not UTF-8"),
+        ("path,label\na,cat", "needs 2 to"),
+        ("path,label\n", "no image with a label"),
+    ],
+)
+def test_bad_tables_name_the_cause(tmp_path, text, message):
+    with pytest.raises(FastnoisyError, match=message):
+        rows_of(table(tmp_path, text))
+
+
+def test_labels_stay_text_and_numbers_sort_as_numbers(tmp_path):
+    assert read_source(table(tmp_path, "path,label\na,NA\nb,None\nc,007"), None, None).classes == ["007", "NA", "None"]
+    listing = read_source(table(tmp_path, "path,label,true_label\na,10,10.0\nb,9,\nc,,"), None, None)
+    assert (listing.classes, listing.rejected) == (["9", "10"], [("c", "it has no label")])
+
+
+def test_named_columns(tmp_path):
+    source = table(tmp_path, "path,original,worst\na,cat,dog\n")
+    assert rows_of(source, "Worst", "original") == [("a", 0, "dog", "cat")]
+    with pytest.raises(FastnoisyError, match="Did you mean 'original'"):
+        rows_of(source, "worst", "orignal")
+
+
+@given(names=st.lists(st.text("aé,;\t\"' |.", max_size=6), min_size=2, max_size=6), delimiter=st.sampled_from(",;\t|"))
+def test_any_quoted_path_survives(tmp_path_factory, names, delimiter):
+    rows, text = [(f"{number}{name}.jpg", 0, str(number), None) for number, name in enumerate(names)], io.StringIO()
+    csv.writer(text, delimiter=delimiter).writerows([("path", "label"), *((row[0], row[2]) for row in rows)])
+    assert rows_of(table(tmp_path_factory.mktemp("table"), text.getvalue())) == rows
+
+
+def test_class_folders(tmp_path):
+    touch(tmp_path, "bus/a.JPG", "bus/deep/b", "train/c.jpg", "bus/._a.JPG", "bus/notes.txt", ".git/x.jpg", "x.jpg")
+    os.symlink(tmp_path / "bus", tmp_path / "bus/loop")
+    assert rows_of(tmp_path) == [
+        ("bus/a.JPG", 0, "bus", None),
+        ("bus/deep/b", 0, "bus", None),
+        ("train/c.jpg", 0, "train", None),
+    ]
+
+
+def test_split_folders(tmp_path):
+    touch(tmp_path, "Train/cat/a.jpg", "valid/dog/b.jpg", "test/cat/c.jpg")
+    assert [row[1:3] for row in rows_of(tmp_path)] == [(0, "cat"), (2, "cat"), (1, "dog")]
+
+
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [
+        (["train/a.jpg", "test/b.jpg", "labels.csv"], "no class folder.*labels.csv"),
+        (["images/a.jpg", "labels.csv"], "only one class.*labels.csv"),
+        (["train/cat/a.jpg", "extra/dog/b.jpg"], "mixes split folders"),
+        (["a.jpg"], "no class folders"),
+    ],
+)
+def test_unclear_folders_name_the_cause(tmp_path, names, message):
+    touch(tmp_path, *names)
+    with pytest.raises(FastnoisyError, match=message):
+        rows_of(tmp_path)
+
+
+@pytest.mark.parametrize("place", [".", "annotations"])
+def test_clothing1m(tmp_path, place):
+    (tmp_path / place).mkdir(exist_ok=True)
+    files = {
+        "category_names_eng.txt": "T-Shirt\r\nDown Coat\r\n",
+        "noisy_label_kv.txt": "images/1,2.jpg 1\nimages/b.jpg 0\n\nimages/d.jpg 0",
+        "clean_label_kv.txt": "images/b.jpg 1\nimages/c c.jpg 0\nimages/d.jpg 1",
+        "noisy_train_key_list.txt": "images/1,2.jpg\nimages/d.jpg",
+        "clean_train_key_list.txt": "images/b.jpg",
+        "clean_val_key_list.txt": "images/c c.jpg",
+        "clean_test_key_list.txt": "images/d.jpg",
+    }
+    for name, text in files.items():
+        (tmp_path / place / name).write_text(text)
+    assert read_source(tmp_path, None, None).classes == ["T-Shirt", "Down Coat"]
+    assert rows_of(tmp_path) == [
+        ("images/1,2.jpg", 0, "Down Coat", None),
+        ("images/b.jpg", 0, "T-Shirt", "Down Coat"),
+        ("images/c c.jpg", 1, None, "T-Shirt"),
+        ("images/d.jpg", 2, "T-Shirt", "Down Coat"),
+    ]
+    (tmp_path / place / "clean_label_kv.txt").write_text("images/b.jpg 1\nimages/d.jpg")
+    with pytest.raises(FastnoisyError, match="line 2"):
+        rows_of(tmp_path)
