@@ -81,7 +81,8 @@ def ensure_process_group(device: torch.device) -> None:
         store, rank, size = next(dist.rendezvous("env://"))
         # torchrun keeps its store across restarts, with the addresses of the dead workers in it.
         store = dist.PrefixStore(f"attempt-{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}", store)
-    dist.init_process_group("nccl" if device.type == "cuda" else "gloo", store=store, rank=rank, world_size=size)
+    backend, bound = ("nccl", device) if device.type == "cuda" else ("gloo", None)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, device_id=bound)
     atexit.register(_leave)
 
 

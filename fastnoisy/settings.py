@@ -60,7 +60,7 @@ class DatSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class ExpertNetSettings:
-    expert_lr: Weight = 1e-4
+    expert_lr: Weight = 1e-3
     """The Expert's learning rate (Adam)."""
     expert_width: Count = 128
     """Units in each of the Expert's hidden layers."""

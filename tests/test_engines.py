@@ -2,6 +2,7 @@
 
 import json
 import os
+import subprocess
 import sys
 from pathlib import Path
 
@@ -76,8 +77,9 @@ def test_evaluation_on_three_ranks_equals_that_on_one(runs):
 def test_launcher(data, tmp_path):
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     flags = ["--recipe", "demo", "--epochs", "1", "--engine", "deepspeed", "--loader", "dali"]
-    call = f"import subprocess; subprocess.check_call({[str(ROOT / 'launchers/torchrun.sh'), str(data), str(tmp_path), *flags]})"
-    python("-c", call, env=os.environ | {"PATH": path, "NPROC": "2"})
+    subprocess.check_call(
+        [ROOT / "launchers/torchrun.sh", data, tmp_path, *flags], env=os.environ | {"PATH": path, "NPROC": "2"}
+    )
     summary = json.loads((tmp_path / "summary.json").read_text())
     assert [summary[name] for name in ("ranks", "engine", "loader", "steps")] == [2, "deepspeed", "dali", 2]
 

@@ -106,8 +106,8 @@ def test_deepspeed_trains_and_resumes_the_fused_resnet(data, tmp_path):
     assert fastnoisy.eval(tmp_path)["accuracy"] > 0.8
 
 
-@pytest.mark.parametrize("cuda_graphs", ["off", "on"])
-def test_compiled_run_learns(data, tmp_path, cuda_graphs):
-    options = TINY | {"epochs": 8, "precision": "auto", "compile": "on", "cuda_graphs": cuda_graphs, "accumulation": 2}
+@pytest.mark.parametrize("options", [{"accumulation": 2}, {"cuda_graphs": "on"}], ids=str)
+def test_compiled_run_learns(data, tmp_path, options):
+    options = TINY | {"epochs": 8, "precision": "auto", "compile": "on"} | options
     assert fastnoisy.train(data, tmp_path, **options)["compiled"]
     assert fastnoisy.eval(tmp_path)["accuracy"] > 0.8

@@ -70,14 +70,16 @@ def test_pooled_batch_norm(shape):
 
 
 @pytest.mark.parametrize(("depth", "channels"), [(64, 256), (48, 16), (512, 128), (1024, 256)])
-@pytest.mark.parametrize("stride", [1, 2])
-def test_matmul_in_half_precision(depth, channels, stride):
+@pytest.mark.parametrize(
+    ("stride", "pixels"), [(1, (3, 9, 11)), (2, (3, 9, 11)), (1, (4, 8, 8)), (2, (4, 8, 8))], ids=str
+)
+def test_matmul_in_half_precision(depth, channels, stride, pixels):
     """Half precision has tile shapes of its own, which the fp32 test of the whole network does not reach."""
 
     def values(*shape):
         return torch.randn(*shape, device=DEVICE).half()
 
-    a, b, residual = values(3, 9, 11, depth), values(channels, depth).T / 16, values(3, 9, 11, channels)
+    a, b, residual = values(*pixels, depth), values(channels, depth).T / 16, values(*pixels, channels)
     scale, shift, exact = values(channels).float(), values(channels).float(), a.double() @ b.double()
     closed = matmul(a, b, scale=scale, shift=shift, addend=residual, relu=True)
     assert relative_error(closed.out, (exact * scale + shift + residual).relu()) < 1e-3

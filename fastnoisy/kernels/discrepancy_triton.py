@@ -14,6 +14,7 @@ from fastnoisy.kernels.launch import launch, new_output
 from fastnoisy.kernels.rows import (
     LOG2_E,
     body,
+    body_again,
     by_thread,
     edge,
     fast_log2,
@@ -61,19 +62,20 @@ def _forward(
     EDGE: tl.constexpr,
     BODY: tl.constexpr,
     BLOCK: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
     rows, live = program_rows(count, ROWS)
     starts = rows * CLASSES
-    top_a, log_sum_a = normaliser(a, starts, live, CLASSES, EDGE, BODY, BLOCK)
-    top_b, log_sum_b = normaliser(b, starts, live, CLASSES, EDGE, BODY, BLOCK)
+    top_a, log_sum_a = normaliser(a, starts, live, CLASSES, EDGE, BODY, BLOCK, STAGES)
+    top_b, log_sum_b = normaliser(b, starts, live, CLASSES, EDGE, BODY, BLOCK, STAGES)
     norms = (top_a, log_sum_a, top_b, log_sum_b)
     offsets, mask = edge(starts, live, CLASSES, EDGE, BODY)
     p, q, u, v = _terms(a, b, offsets, mask, norms)
     pu, qv = tl.sum(p * u, 1), tl.sum(q * v, 1)
     if BODY > 0:
         more_pu, more_qv = tl.zeros([1, BLOCK // 8], tl.float32), tl.zeros([1, BLOCK // 8], tl.float32)
-        for at in range(0, BODY, BLOCK):
-            tile, inside = body(starts, at, BODY, BLOCK)
+        for at in tl.range(0, BODY, BLOCK, num_stages=STAGES):
+            tile, inside = body_again(starts, at, BODY, BLOCK)
             more = _terms(a, b, tile, inside, norms)
             more_pu += tl.sum(by_thread(more[0] * more[2]), 2)
             more_qv += tl.sum(by_thread(more[1] * more[3]), 2)
@@ -106,6 +108,7 @@ def _backward(
     EDGE: tl.constexpr,
     BODY: tl.constexpr,
     BLOCK: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
     rows, live = program_rows(count, ROWS)
     starts = rows * CLASSES
@@ -121,7 +124,7 @@ def _backward(
     scale = tl.load(upstream) * _UNIT * _row_weights(weights, rows, live, count)
     offsets, mask = edge(starts, live, CLASSES, EDGE, BODY)
     _store_gradients((a, b, grad_a, grad_b), offsets, mask, norms, scale)
-    for at in range(0, BODY, BLOCK):
+    for at in tl.range(0, BODY, BLOCK, num_stages=STAGES):
         tile, inside = body(starts, at, BODY, BLOCK)
         _store_gradients((a, b, grad_a, grad_b), tile, inside, norms, scale)
 

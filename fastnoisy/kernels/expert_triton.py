@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from fastnoisy.kernels.launch import launch, new_output
-from fastnoisy.kernels.rows import body, edge, log2_softmax, normaliser, program_rows, tiling
+from fastnoisy.kernels.rows import body, body_again, edge, log2_softmax, normaliser, program_rows, tiling
 
 
 @triton.jit
@@ -31,20 +31,21 @@ def _forward(
     EDGE: tl.constexpr,
     BODY: tl.constexpr,
     BLOCK: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
     rows, live = program_rows(count, ROWS)
     starts = rows * CLASSES
     left, right = 2 * starts, 2 * starts + CLASSES
     hot = (right + tl.load(labels + rows, live, other=-1).to(tl.int64))[:, None]
-    norm = normaliser(logits, starts, live, CLASSES, EDGE, BODY, BLOCK)
+    norm = normaliser(logits, starts, live, CLASSES, EDGE, BODY, BLOCK, STAGES)
     tl.store(norms + 2 * rows, norm[0], live)
     tl.store(norms + 2 * rows + 1, norm[1], live)
     offsets, mask = edge(left, live, CLASSES, EDGE, BODY)
     tl.store(out + offsets, _softmax(logits, offsets - starts[:, None], mask, norm), mask)
     offsets, mask = edge(right, live, CLASSES, EDGE, BODY)
     tl.store(out + offsets, (offsets == hot).to(tl.float32), mask)
-    for at in range(0, BODY, BLOCK):
-        tile, inside = body(left, at, BODY, BLOCK)
+    for at in tl.range(0, BODY, BLOCK, num_stages=STAGES):
+        tile, inside = body_again(left, at, BODY, BLOCK)
         tl.store(out + tile, _softmax(logits, tile - starts[:, None], inside, norm), inside)
         tile, inside = body(right, at, BODY, BLOCK)
         tl.store(out + tile, (tile == hot).to(tl.float32), inside)
@@ -69,6 +70,7 @@ def _backward(
     EDGE: tl.constexpr,
     BODY: tl.constexpr,
     BLOCK: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
     rows, live = program_rows(count, ROWS)
     starts = rows * CLASSES
@@ -78,14 +80,14 @@ def _backward(
     pg = tl.sum(p * g, 1)
     if BODY > 0:
         more_pg = tl.zeros([1, BLOCK], tl.float32)
-        for at in range(0, BODY, BLOCK):
+        for at in tl.range(0, BODY, BLOCK, num_stages=STAGES):
             tile, inside = body(starts, at, BODY, BLOCK)
             more = _load_pair((logits, upstream), tile, inside, starts, norm)
             more_pg += more[0] * more[1]
         pg += tl.sum(more_pg, 1)
     tl.store(grad + offsets, p * (g - pg[:, None]), mask)
-    for at in range(0, BODY, BLOCK):
-        tile, inside = body(starts, at, BODY, BLOCK)
+    for at in tl.range(0, BODY, BLOCK, num_stages=STAGES):
+        tile, inside = body_again(starts, at, BODY, BLOCK)
         more = _load_pair((logits, upstream), tile, inside, starts, norm)
         tl.store(grad + tile, more[0] * (more[1] - pg[:, None]), inside)
 

@@ -20,10 +20,11 @@ def tiling(rows: int, classes: int) -> tuple[tuple[int], dict[str, int]]:
     """Return the grid and the constants of a kernel that walks rows."""
     if classes > _LONGEST_EDGE:
         shape = {"ROWS": 1, "EDGE": 16, "BODY": (classes - 7) // 8 * 8, "BLOCK": 4096, "num_warps": 8}
+        shape["STAGES"] = 1
         shape["maxnreg"] = 128  # left to itself, ptxas spills a few bytes to reach a rounder number
     else:
         edge = triton.next_power_of_2(classes)
-        shape = {"ROWS": max(1, 512 // edge), "EDGE": edge, "BODY": 0, "BLOCK": 8, "num_warps": 4}
+        shape = {"ROWS": max(1, 512 // edge), "EDGE": edge, "BODY": 0, "BLOCK": 8, "STAGES": 1, "num_warps": 4}
     return (triton.cdiv(rows, shape["ROWS"]),), {"CLASSES": classes, **shape}
 
 
@@ -49,6 +50,12 @@ def body(starts: tl.tensor, at: int, BODY: tl.constexpr, BLOCK: tl.constexpr) ->
     """Return the offsets and the mask of the body's tile at column `at`. A program with a body has one live row."""
     columns = at + tl.arange(0, BLOCK)[None, :]
     return ((starts + 7) // 8 * 8)[:, None] + columns, columns < BODY
+
+
+@triton.jit
+def body_again(starts: tl.tensor, at: int, BODY: tl.constexpr, BLOCK: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """As `body`, from the far end: what the first walk read last is the likeliest to be in the cache still."""
+    return body(starts, (BODY - 1) // BLOCK * BLOCK - at, BODY, BLOCK)
 
 
 @triton.jit
@@ -88,6 +95,7 @@ def normaliser(
     EDGE: tl.constexpr,
     BODY: tl.constexpr,
     BLOCK: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """Return each row's maximum and log2 sum exp(logit - maximum). Their sum would lose digits at logits of 1e4."""
     offsets, mask = edge(starts, live, CLASSES, EDGE, BODY)
@@ -95,7 +103,7 @@ def normaliser(
     top = tl.max(values, 1)
     if BODY > 0:
         tops, totals = tl.full([1, BLOCK // 8], MASKED, tl.float32), tl.zeros([1, BLOCK // 8], tl.float32)
-        for at in range(0, BODY, BLOCK):
+        for at in tl.range(0, BODY, BLOCK, num_stages=STAGES):
             tile, inside = body(starts, at, BODY, BLOCK)
             more = by_thread(load_logits(logits, tile, inside))
             higher = tl.maximum(tops, tl.max(more, 2))

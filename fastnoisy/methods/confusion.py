@@ -5,18 +5,25 @@ import numpy as np
 from fastnoisy.hashing import uniform
 from fastnoisy.shards.labels import Labels
 
-_PRIOR_SAMPLES = 4
+_PRIOR_STRENGTHS = 2.0 ** np.arange(10)
 
 
 def estimate_confusion(labels: Labels, classes: int) -> np.ndarray:
-    """Count T from the samples with both labels. A few imagined samples of symmetric noise keep every entry above 0."""
+    """Count T from the samples with both labels, and add to each row some imagined samples of symmetric noise.
+
+    How many is decided by leave-one-out likelihood. A dozen samples for each class then show real confusions, and
+    their chance patterns, which would bias every target, are smoothed away.
+    """
     both = labels.with_both()
     true, given = labels.verified[both], labels.given[both]
     noise = ((true != given).sum() + 1) / (len(both) + 2)
-    counts = np.full((classes, classes), _PRIOR_SAMPLES * noise / (classes - 1))
-    np.fill_diagonal(counts, _PRIOR_SAMPLES * (1 - noise))
+    prior, counts = np.full((classes, classes), noise / (classes - 1)), np.zeros((classes, classes))
+    np.fill_diagonal(prior, 1 - noise)
     np.add.at(counts, (true, given), 1)
-    return counts / counts.sum(1, keepdims=True)
+    totals = counts.sum(1, keepdims=True)
+    others, row_others, expected = counts[true, given] - 1, totals[true, 0] - 1, prior[true, given]
+    strength = max(_PRIOR_STRENGTHS, key=lambda s: np.log((others + s * expected) / (row_others + s)).sum())
+    return (counts + strength * prior) / (totals + strength)
 
 
 def draw_given(confusion: np.ndarray, true: np.ndarray, ids: np.ndarray, *key: int | str) -> np.ndarray:

@@ -49,26 +49,22 @@ def _convolve(x: torch.Tensor, conv: nn.Conv2d) -> torch.Tensor:
     return out.permute(0, 2, 3, 1).contiguous()
 
 
-VARIANT = (4, 1)
-
-
 def _stem_convolve(x: torch.Tensor, conv: nn.Conv2d) -> torch.Tensor:
     """Compute the 7x7 convolution of stride 2 on groups of pixels, because 3 channels starve the tensor cores.
 
-    Eight neighbouring input pixels become the channels of one, and so do four output pixels. Both are only views.
+    Each 2x8 patch of the input becomes the channels of one pixel, and so do each four output pixels in a row. The
+    kernel is then 4x2, and holds the original four times, each shifted by two more columns.
     """
-    images, height, width, colours = x.shape
+    images, height, width, _ = x.shape
     if width % 8 or height % 2:
         return _convolve(x, conv)
-    C, G = VARIANT
-    x = F.pad(x, (0, C - colours, 3, 5, 3, 3)).view(images, height + 6, width // 8 + 1, 8 * C)
-    weight = F.pad(conv.weight.to(x.dtype).permute(0, 2, 3, 1), (0, C - colours, 0, 0, 0, G - 1))
-    weight = torch.cat([F.pad(weight, (0, 0, 2 * shift, 9 - 2 * shift)) for shift in range(4)]).view(
-        -1, 6 + G, 2, 8 * C
-    )
-    if G == 2:
-        x, weight = (t.unflatten(1, (-1, 2)).transpose(2, 3).flatten(3) for t in (x, weight))
-    out = F.conv2d(x.permute(0, 3, 1, 2), weight.permute(0, 3, 1, 2), stride=(2 // G, 1))
+
+    def patches(pixels: torch.Tensor) -> torch.Tensor:
+        return pixels.unflatten(2, (-1, 8)).unflatten(1, (-1, 2)).transpose(2, 3).flatten(3).permute(0, 3, 1, 2)
+
+    weight = conv.weight.to(x.dtype).permute(0, 2, 3, 1)
+    weight = torch.cat([F.pad(weight, (0, 0, 2 * shift, 9 - 2 * shift, 0, 1)) for shift in range(4)])
+    out = F.conv2d(patches(F.pad(x, (0, 0, 3, 5, 3, 3))), patches(weight))
     return out.permute(0, 2, 3, 1).reshape(images, height // 2, width // 2, -1).contiguous()
 
 

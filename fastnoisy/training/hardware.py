@@ -46,6 +46,8 @@ def accelerate(method: Method, settings: Settings, cluster: Cluster, engine: str
     gathers = engine == "deepspeed" and settings.zero_stage == 3
     if gathers and "on" in (settings.compile, settings.cuda_graphs):
         raise FastnoisyError("ZeRO-3 works with neither --compile nor --cuda-graphs. Use --zero-stage 1 or 2.")
+    if settings.cuda_graphs == "on" and settings.compile == "on" and settings.accumulation > 1:
+        raise FastnoisyError("The graphs of torch.compile cannot accumulate gradients. Leave --compile at auto.")
     if settings.cuda_graphs == "on" and not on_gpu:
         raise FastnoisyError("--cuda-graphs needs a CUDA device. Leave it at auto.")
 
@@ -55,7 +57,8 @@ def accelerate(method: Method, settings: Settings, cluster: Cluster, engine: str
 
         pays = settings.kernels == "triton" or images >= FUSING_PAYS_FROM
         fused = pays and compute_dtype(settings.precision, device) == torch.bfloat16 and can_fuse(backbone.net)
-    compiled = _switch(settings.compile, on_gpu and not fused and not gathers and images >= COMPILE_PAYS_FROM)
+    can_compile = on_gpu and not (fused or gathers or settings.cuda_graphs == "on")
+    compiled = _switch(settings.compile, can_compile and images >= COMPILE_PAYS_FROM)
     graphed = _switch(settings.cuda_graphs, fused)  # Python launches the fused kernels slower than the GPU runs them
 
     backbone.fused, backbone.graphed = fused, graphed and not compiled

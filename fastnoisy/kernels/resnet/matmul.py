@@ -74,6 +74,7 @@ def _matmul(
     width: int,
     TRANSPOSED: tl.constexpr,
     STRIDE: tl.constexpr,
+    RAGGED: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -82,8 +83,27 @@ def _matmul(
     part = (tl.program_id(0) // (channels // COLUMNS)).to(tl.int64)
     columns = tl.program_id(0) % (channels // COLUMNS) * COLUMNS + tl.arange(0, COLUMNS)[:, None]
     first_row, rows = part * ROWS, tl.arange(0, ROWS)
-    remaining = (count - first_row).to(tl.int32)
-    live, readable = (rows < remaining)[None, :], tl.minimum(rows, remaining - 1)
+    live, readable = tl.full([1, ROWS], 1, tl.int1), rows
+    if RAGGED:
+        remaining = (count - first_row).to(tl.int32)
+        live, readable = (rows < remaining)[None, :], tl.minimum(rows, remaining - 1)
+    offsets = rows[None, :] * channels + columns
+    GROUPS: tl.constexpr = ROWS // 128
+    in_bits = (tl.arange(0, GROUPS)[None, :] * channels + columns)[:, :, None] * 16 + tl.arange(0, 16)[None, None, :]
+    flags = 1 << tl.arange(0, 8)[None, None, :, None]
+
+    # The epilogue's operands are requested first, so that they arrive while the product is computed.
+    if gate is not None:
+        packed = tl.load(gate + first_row * channels // 8 + in_bits)
+    if addend is not None:
+        if STRIDE > 1:
+            image, y, x = pixel_of(first_row + rows, height, width)
+            source = (image * tl.cdiv(height, STRIDE) + y // STRIDE) * tl.cdiv(width, STRIDE) + x // STRIDE
+            present = live & ((y % STRIDE == 0) & (x % STRIDE == 0))[None, :]
+            added = tl.load(addend + source[None, :] * channels + columns, present, other=0.0)
+        else:
+            added = tl.load(addend + first_row * channels + offsets, live, other=0.0)
+
     total = tl.zeros([COLUMNS, ROWS], tl.float32)
     total = _accumulate(total, first, first_row, readable, columns, channels, DEPTH, TRANSPOSED)
     if second is not None:
@@ -92,23 +112,10 @@ def _matmul(
         total *= tl.load(scale + columns)
     if shift is not None:
         total += tl.load(shift + columns)
-
-    offsets = rows[None, :] * channels + columns
     if addend is not None:
-        if STRIDE > 1:
-            image, y, x = pixel_of(first_row + rows, height, width)
-            source = (image * tl.cdiv(height, STRIDE) + y // STRIDE) * tl.cdiv(width, STRIDE) + x // STRIDE
-            present = live & ((y % STRIDE == 0) & (x % STRIDE == 0))[None, :]
-            total += tl.load(addend + source[None, :] * channels + columns, present, other=0.0).to(tl.float32)
-        else:
-            total += tl.load(addend + first_row * channels + offsets, live, other=0.0).to(tl.float32)
-
-    GROUPS: tl.constexpr = ROWS // 128
-    in_bits = (tl.arange(0, GROUPS)[None, :] * channels + columns)[:, :, None] * 16 + tl.arange(0, 16)[None, None, :]
-    flags = 1 << tl.arange(0, 8)[None, None, :, None]
+        total += added.to(tl.float32)
     if gate is not None:
-        packed = tl.load(gate + first_row * channels // 8 + in_bits).to(tl.int32)
-        total = tl.where(tl.reshape(packed[:, :, None, :] & flags, [COLUMNS, ROWS]) != 0, total, 0.0)
+        total = tl.where(tl.reshape(packed.to(tl.int32)[:, :, None, :] & flags, [COLUMNS, ROWS]) != 0, total, 0.0)
     if bits is not None:
         total = tl.maximum(total, 0.0, tl.PropagateNan.ALL)
     stored = total.to(out.dtype.element_ty)
@@ -163,7 +170,8 @@ def matmul(
         _matmul,
         (parts * (channels // columns),),
         *(out, (a, b, depth), second and (*second, other_depth), scale, shift, addend, gate, bits, sums, squares),
-        *(count, channels, pixels[1], pixels[2], not b.is_contiguous(), addend_stride, shape.rows, columns, inner),
+        *(count, channels, pixels[1], pixels[2], not b.is_contiguous(), addend_stride, count % shape.rows != 0),
+        *(shape.rows, columns, inner),
         num_warps=shape.warps,
         num_stages=shape.stages,
     )
