@@ -64,8 +64,8 @@ class ExpertNetSettings:
     """The Expert's learning rate (Adam)."""
     expert_width: Count = 128
     """Units in each of the Expert's hidden layers."""
-    guidance: Fraction = 0.5
-    """The share of the run over which a verified sample's target moves from its label to the Expert's output."""
+    anchor: Fraction = 0.5
+    """The true label's share in a verified sample's target; the rest is the Expert's. The paper has 0."""
     holdout: Annotated[float, Ge(0), Le(0.5)] = 0.1
     """The share of verified samples (2,000 at most) kept from the Amateur, to fit the final Expert."""
 

@@ -85,7 +85,7 @@ def test_dat_is_algorithm_1(kernels, has_clean):
 @KERNELS
 def test_expertnet_is_algorithm_1(kernels):
     method, batch = (
-        build("expertnet", GIVEN, TRUE, kernels=kernels, expertnet={"expert_lr": 0.01, "holdout": 0}),
+        build("expertnet", GIVEN, TRUE, kernels=kernels, expertnet={"expert_lr": 0.01, "holdout": 0, "anchor": 0}),
         batch_of(10),
     )
     torch.nn.init.normal_(method.teacher.rest[-1].weight)

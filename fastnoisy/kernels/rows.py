@@ -19,8 +19,7 @@ _LONGEST_EDGE = 2048
 def tiling(rows: int, classes: int) -> tuple[tuple[int], dict[str, int]]:
     """Return the grid and the constants of a kernel that walks rows."""
     if classes > _LONGEST_EDGE:
-        shape = {"ROWS": 1, "EDGE": 16, "BODY": (classes - 7) // 8 * 8, "BLOCK": 4096, "num_warps": 8}
-        shape["STAGES"] = 1
+        shape = {"ROWS": 1, "EDGE": 16, "BODY": (classes - 7) // 8 * 8, "BLOCK": 4096, "STAGES": 1, "num_warps": 8}
         shape["maxnreg"] = 128  # left to itself, ptxas spills a few bytes to reach a rounder number
     else:
         edge = triton.next_power_of_2(classes)

@@ -68,10 +68,6 @@ class ExpertNet(Method):
             return [main]
         return [main, self.second_stream(self.clean_ids, main)]
 
-    def start_step(self, progress: float) -> None:
-        guidance = self.settings.expertnet.guidance
-        self.true_share = max(1 - progress / guidance, 0) if guidance else 0
-
     def between(self, outputs: Tensors, batch: Batch) -> Tensors:
         logits, given, true = outputs[0].detach(), self.given[batch.ids], self.true[batch.ids]
         is_verified, true = true != ABSENT, true.clamp(min=0).long()
@@ -79,7 +75,8 @@ class ExpertNet(Method):
         self.side.step(expert_loss)
         with torch.no_grad():
             targets = self.teacher(logits, given).softmax(1)
-            share = (self.true_share * is_verified)[:, None].to(targets.dtype)
+            # Without an anchor the two networks only follow each other, and can drift off together.
+            share = (self.settings.expertnet.anchor * is_verified)[:, None].to(targets.dtype)
             targets.mul_(1 - share).scatter_add_(1, true[:, None], share)
         return outputs[0], targets, expert_loss.detach()
 

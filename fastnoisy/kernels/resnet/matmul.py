@@ -11,6 +11,7 @@ import torch
 import triton
 import triton.language as tl
 
+from fastnoisy.kernels.dispatch import INTERPRETED
 from fastnoisy.kernels.launch import launch
 from fastnoisy.kernels.resnet.tiles import channel_block, pixel_of
 
@@ -31,6 +32,17 @@ class _Shape(NamedTuple):
     depth: int
     warps: int
     stages: int
+    early: bool = False
+    """Load the addend before the product, which hides its latency and costs registers."""
+
+
+# For a depth up to 128, up to 256 and beyond: the fastest of a sweep over ResNet50's products at batch 256.
+_HOPPER = {
+    "plain": (_Shape(128, 64, 32, 4, 3), _Shape(128, 128, 64, 4, 3), _Shape(128, 128, 64, 4, 3)),
+    "added": (_Shape(128, 64, 32, 4, 3), _Shape(128, 64, 64, 4, 3), _Shape(128, 128, 64, 8, 3)),
+    "gated": (_Shape(128, 64, 32, 4, 3), _Shape(128, 64, 64, 8, 2), _Shape(128, 64, 64, 8, 2)),
+    "strided": (_Shape(128, 64, 64, 4, 2), _Shape(128, 64, 64, 4, 3), _Shape(128, 64, 64, 4, 3)),
+}
 
 
 @triton.jit
@@ -56,6 +68,27 @@ def _accumulate(
     return total
 
 
+@triton.jit
+def _load_addend(
+    addend: tl.tensor,
+    first_row: tl.tensor,
+    rows: tl.tensor,
+    live: tl.tensor,
+    columns: tl.tensor,
+    channels: int,
+    height: int,
+    width: int,
+    STRIDE: tl.constexpr,
+) -> tl.tensor:
+    if STRIDE > 1:
+        image, y, x = pixel_of(first_row + rows, height, width)
+        rows = (image * tl.cdiv(height, STRIDE) + y // STRIDE) * tl.cdiv(width, STRIDE) + x // STRIDE
+        live = live & ((y % STRIDE == 0) & (x % STRIDE == 0))[None, :]
+    else:
+        addend += first_row * channels
+    return tl.load(addend + (rows[None, :] * channels + columns), live, other=0.0)
+
+
 @triton.jit(do_not_specialize=["count", "height", "width"])
 def _matmul(
     out: tl.tensor,
@@ -75,6 +108,7 @@ def _matmul(
     TRANSPOSED: tl.constexpr,
     STRIDE: tl.constexpr,
     RAGGED: tl.constexpr,
+    EARLY: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -92,17 +126,10 @@ def _matmul(
     in_bits = (tl.arange(0, GROUPS)[None, :] * channels + columns)[:, :, None] * 16 + tl.arange(0, 16)[None, None, :]
     flags = 1 << tl.arange(0, 8)[None, None, :, None]
 
-    # The epilogue's operands are requested first, so that they arrive while the product is computed.
-    if gate is not None:
+    if gate is not None:  # requested first, so that it arrives while the product is computed
         packed = tl.load(gate + first_row * channels // 8 + in_bits)
-    if addend is not None:
-        if STRIDE > 1:
-            image, y, x = pixel_of(first_row + rows, height, width)
-            source = (image * tl.cdiv(height, STRIDE) + y // STRIDE) * tl.cdiv(width, STRIDE) + x // STRIDE
-            present = live & ((y % STRIDE == 0) & (x % STRIDE == 0))[None, :]
-            added = tl.load(addend + source[None, :] * channels + columns, present, other=0.0)
-        else:
-            added = tl.load(addend + first_row * channels + offsets, live, other=0.0)
+    if addend is not None and EARLY:
+        added = _load_addend(addend, first_row, rows, live, columns, channels, height, width, STRIDE)
 
     total = tl.zeros([COLUMNS, ROWS], tl.float32)
     total = _accumulate(total, first, first_row, readable, columns, channels, DEPTH, TRANSPOSED)
@@ -113,6 +140,8 @@ def _matmul(
     if shift is not None:
         total += tl.load(shift + columns)
     if addend is not None:
+        if not EARLY:
+            added = _load_addend(addend, first_row, rows, live, columns, channels, height, width, STRIDE)
         total += added.to(tl.float32)
     if gate is not None:
         total = tl.where(tl.reshape(packed.to(tl.int32)[:, :, None, :] & flags, [COLUMNS, ROWS]) != 0, total, 0.0)
@@ -131,12 +160,12 @@ def _matmul(
             tl.store(squares + part * channels + columns, tl.sum(total * total, 1, keep_dims=True))
 
 
-def _choose_shape(depth: int, channels: int, heavy_epilogue: bool, dtype: torch.dtype) -> _Shape:
-    if dtype == torch.float32:
+def _choose_shape(epilogue: str, depth: int, like: torch.Tensor) -> _Shape:
+    if like.dtype == torch.float32:
         return _Shape(128, 64, 16, 4, 2)
-    if heavy_epilogue:
-        return _Shape(128, 64, 64, 4, 2)
-    return _Shape(128, 128, 64, 4, 3)
+    if not INTERPRETED and triton.runtime.driver.active.get_current_target().arch != 90:
+        return _Shape(128, 64, 32, 4, 3)
+    return _HOPPER[epilogue][(depth > 128) + (depth > 256)]
 
 
 def matmul(
@@ -161,7 +190,8 @@ def matmul(
     *pixels, depth = a.shape
     count, channels = a.numel() // depth, b.shape[1]
     other_depth = second[0].shape[-1] if second else 0
-    shape = _choose_shape(depth + other_depth, channels, addend is not None, a.dtype)
+    epilogue = "plain" if addend is None else "strided" if addend_stride > 1 else "added" if gate is None else "gated"
+    shape = _choose_shape(epilogue, depth + other_depth, a)
     columns, inner = channel_block(channels, shape.columns), channel_block(depth | other_depth, shape.depth)
     out, parts = a.new_empty(*pixels, channels), triton.cdiv(count, shape.rows)
     bits = a.new_empty(triton.cdiv(count, _MOST_ROWS) * _MOST_ROWS * channels // 8, dtype=torch.uint8) if relu else None
@@ -171,7 +201,7 @@ def matmul(
         (parts * (channels // columns),),
         *(out, (a, b, depth), second and (*second, other_depth), scale, shift, addend, gate, bits, sums, squares),
         *(count, channels, pixels[1], pixels[2], not b.is_contiguous(), addend_stride, count % shape.rows != 0),
-        *(shape.rows, columns, inner),
+        *(shape.early, shape.rows, columns, inner),
         num_warps=shape.warps,
         num_stages=shape.stages,
     )
