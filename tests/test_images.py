@@ -51,6 +51,7 @@ CASES = {
     "png": (encoded(BASE, "PNG"), BASE),
     "grey": (encoded(GREY, "JPEG"), GREY),
     "cmyk": (encoded(BASE.convert("CMYK"), "JPEG"), BASE),
+    "rgb_coded": (encoded(BASE, "JPEG", keep_rgb=True), BASE),
     "palette": (encoded(BASE.quantize(), "PNG"), BASE),
     "grey16": (encoded(Image.fromarray(np.asarray(GREY).astype(np.uint16) * 257), "PNG"), GREY),
     "rgb16": (png(32, 32, 16, b"".join(b"\0" + row.repeat(2).tobytes() for row in np.asarray(BASE))), BASE),

@@ -101,6 +101,20 @@ def test_a_faulty_decoder_is_replaced(dataset, capsys, fault, message):
     assert capsys.readouterr().err.count(f"The faulty decoder {message}") == 1
 
 
+def test_one_failed_batch_does_not_retire_a_decoder(dataset):
+    plans = plans_of(dataset, [Stream(np.arange(64), 8)])
+
+    class Picky(TorchvisionDecoder):
+        def decode(self, plan):
+            if any(plan is odd for odd in plans[::2]):
+                raise RuntimeError("unsupported")
+            return super().decode(plan)
+
+    loader = Loader(dataset, LEVELS, Picky)
+    assert len(list(loader.batches(plans))) == 8
+    assert isinstance(loader.decoder, Picky)
+
+
 @DECODERS
 def test_a_damaged_sample_is_named(data, dataset, tmp_path, decoder):
     copy = shutil.copytree(data, tmp_path / "data")

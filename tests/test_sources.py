@@ -62,6 +62,7 @@ def test_tables_as_people_save_them(tmp_path, text):
         (CLEAN + "d,e.jpg,cat,,train", "line 5 has more cells"),
         (CLEAN + '"d.jpg,cat,,train\ne.jpg,cat,,train\n', "line 5"),
         (CLEAN + ",cat,,train", "line 5 has no path"),
+        (CLEAN + "d.jpg,cat\0,,train", "line 5.*control character"),
         (CLEAN + "d.jpg,Cat,,train", "letter case"),
         (CLEAN + "d.jpg,cat,NA,train", "line 5.*'NA'"),
         (CLEAN.encode("utf-16"), "not UTF-8"),

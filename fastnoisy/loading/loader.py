@@ -22,6 +22,7 @@ from fastnoisy.shards.dataset import Dataset
 
 _AHEAD = 2
 _MOST_WORKERS = 12
+_MOST_FAILURES = 3
 _TOLERANCE = 6.0
 """Of an image's mean difference between decoders, in levels of 255. Chroma upsampling alone gives up to about 3."""
 
@@ -62,7 +63,7 @@ class Loader:
         workers = workers or max(1, min(cores - self._on_gpu, _MOST_WORKERS))
         self._reference = TorchvisionDecoder(dataset, pixels, workers)
         self.decoder = self._reference if decoder is TorchvisionDecoder else decoder(dataset, pixels, workers)
-        self._checked = False
+        self._checked, self._failures = False, 0
         self.waited = 0.0
         """Seconds that the caller has spent waiting for batches."""
         if self._on_gpu:
@@ -111,13 +112,18 @@ class Loader:
         return Batch(self._decode(plan), ids, weights, plan.rows)
 
     def _decode(self, plan: Plan) -> torch.Tensor:
-        """Decode, and change to torchvision if another decoder fails, or disagrees with it on the first batch."""
+        """Decode. Change to torchvision if another decoder keeps failing, or disagrees with it on the first batch."""
         if self.decoder is self._reference:
             return self._reference.decode(plan)
         try:
-            images = self.decoder.decode(plan)
-        except (RuntimeError, FastnoisyError) as error:
-            return self._fall_back(self._reference.decode(plan), f"failed ({str(error).strip().splitlines()[-1]})")
+            images, self._failures = self.decoder.decode(plan), 0
+        except Exception as error:  # if the data is at fault, torchvision fails too, and names the sample
+            images, self._failures = self._reference.decode(plan), self._failures + 1
+            if self._failures == _MOST_FAILURES:
+                return self._fall_back(images, f"failed {_MOST_FAILURES} times in a row ({error!r:.300})")
+            # One odd file must not slow the rest of the run. It leaves DALI's pipeline invalid, so start a new one.
+            self.decoder = type(self.decoder)(self.decoder.dataset, self.decoder.pixels, self.decoder.workers)
+            return images
         if not self._checked:
             self._checked, expected = True, self._reference.decode(plan)
             if images.shape != expected.shape:

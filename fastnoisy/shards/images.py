@@ -82,7 +82,8 @@ def _is_ordinary(image: Image.Image, encoded: bytes) -> bool:
         return False
     # Pillow forgives a missing end marker and bad PNG checksums. The C decoders do not.
     if image.format in _JPEG:
-        return encoded.rfind(b"\xff\xd9") > encoded.rfind(b"\xff\xda")
+        is_ycbcr_or_grey = image.mode == "L" or image.info.get("adobe_transform", 1) == 1
+        return is_ycbcr_or_grey and encoded.rfind(b"\xff\xd9") > encoded.rfind(b"\xff\xda")
     if image.format != "PNG" or "transparency" in image.info or getattr(image, "is_animated", False):
         return False
     try:

@@ -114,6 +114,8 @@ def _class_name(cell: str) -> str | None:
 def _refuse_ambiguous(source: Path, first_use: dict[str, int], given_names: set[str | None]) -> None:
     spellings: dict[str, str] = {}
     for name, line in first_use.items():
+        if any(unicodedata.category(character) == "Cc" for character in name):
+            raise FastnoisyError(f"{source}, line {line}: the label {name!r} has a control character. Remove it.")
         if (other := spellings.setdefault(name.casefold(), name)) != name:
             raise FastnoisyError(
                 f"{source} has the labels {other!r} (line {first_use[other]}) and {name!r} (line {line}), which differ "
