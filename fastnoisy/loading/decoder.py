@@ -9,6 +9,8 @@ import torch
 from fastnoisy.loading.order import Plan
 from fastnoisy.shards.dataset import Dataset
 
+_CACHED_ELEMENTS = 150_000
+
 
 class Pixels:
     """The form in which a network wants its images: `uint8 * scale + shift`, of a dtype, on a device."""
@@ -22,9 +24,16 @@ class Pixels:
         """Turn uint8 (batch, height, width, 3) into a channels_last batch. Images cross to the device as uint8."""
         images = images.to(self.device, non_blocking=True)
         # Whole lines, because a broadcast along an axis of 3 is not vectorised.
-        lines, width = images.flatten(2), images.shape[2]
+        width = images.shape[2]
+        lines, scale, shift = images.view(-1, 3 * width), self.scale.repeat(width), self.shift.repeat(width)
         out = torch.empty_like(lines, dtype=self.dtype)
-        torch.addcmul(self.shift.repeat(width), lines, self.scale.repeat(width), out=out)
+        if lines.is_cuda:
+            torch.addcmul(shift, lines, scale, out=out)
+        else:  # the CPU converts dtypes through temporaries, so keep them in the cache
+            count = max(_CACHED_ELEMENTS // lines.shape[1], 1)
+            for source, target in zip(lines.split(count), out.split(count), strict=True):
+                values = source.float()
+                target.copy_(torch.addcmul(shift, values, scale, out=values))
         return out.view(images.shape).permute(0, 3, 1, 2)
 
 

@@ -53,8 +53,10 @@ class TorchvisionDecoder(Decoder):
         for row in rows:
             left, top, width, height = windows[row]
             # Views are taken in numpy: each torch call gives up the GIL, and many threads then queue to get it back.
-            window = decode_sample(self.dataset, ids[row]).numpy()[None, :, top : top + height, left : left + width]
+            image = decode_sample(self.dataset, ids[row]).numpy().transpose(1, 2, 0)
+            # The copy pays for itself: only a dense channels_last input takes interpolate's fast path.
+            window = image[top : top + height, left : left + width].copy().reshape(1, height, width, 3)
             resized = torch.nn.functional.interpolate(
-                torch.from_numpy(window), (plan.size, plan.size), mode="bilinear", antialias=True
+                torch.from_numpy(window.transpose(0, 3, 1, 2)), (plan.size, plan.size), mode="bilinear", antialias=True
             )
             out[row] = (resized.flip(3) if flips[row] else resized).numpy()[0].transpose(1, 2, 0)
