@@ -53,7 +53,8 @@ def peer_epoch(data: Path, batch_size: int) -> int:
 def our_epochs(data: Path, decoder: str, batch_size: int) -> Callable[[], int]:
     dataset, cluster = Dataset(data), join_cluster()
     pixels = Pixels((0.5,) * 3, (0.25,) * 3, torch.bfloat16, cluster.device)
-    loader = Loader(dataset, pixels, choose_decoder(decoder, cluster.device))
+    workers = 1 if cluster.device.type == "cpu" else None  # the peer has one
+    loader = Loader(dataset, pixels, choose_decoder(decoder, cluster.device), workers)
     plans = partial(training_plans, dataset, [Stream(dataset.split("train"), batch_size)], Settings(), 0, SIZE, cluster)
 
     def epoch() -> int:

@@ -12,7 +12,8 @@ from torch import nn
 from fastnoisy.kernels.resnet.batch_norm import batch_norm
 from fastnoisy.kernels.resnet.matmul import matmul
 from fastnoisy.kernels.resnet.stem import pooled_batch_norm
-from fastnoisy.models.fused_resnet import can_fuse, fused_features
+from fastnoisy.models.fused_resnet import fused_features
+from fastnoisy.models.resnet import can_fuse, folded_features
 
 pytestmark = pytest.mark.device
 
@@ -108,6 +109,23 @@ def test_whole_network(block, layers, size):
     upstream = torch.randn_like(expected)
     actual = results(model, fused_features(model, images), upstream)
     assert max(errors(actual, results(exact, expected, upstream))) < 5e-4
+
+
+def test_the_folded_pass_of_a_cpu():
+    model = randomised(ResNet(Bottleneck, (2, 1, 1, 1), num_classes=0, channels=(16, 16, 32, 32)), spread=0.1).cpu()
+    images = torch.randn(8, 3, 67, 72).bfloat16().contiguous(memory_format=torch.channels_last)
+    upstream = torch.randn(8, 128, 3, 3)
+
+    def run(features, dtype):
+        copied = copy.deepcopy(model).to(torch.promote_types(dtype, torch.float32))
+        with torch.autocast("cpu", enabled=dtype == torch.bfloat16):
+            out = features(copied, images.to(dtype))
+        return results(copied, out, upstream)
+
+    expected = run(ResNet.forward_features, torch.float64)
+    assert max(errors(run(folded_features, torch.float64), expected)) < 1e-9
+    ours, theirs = (sum(errors(run(f, torch.bfloat16), expected)) for f in (folded_features, ResNet.forward_features))
+    assert ours < 1.2 * theirs
 
 
 @pytest.mark.gpu

@@ -10,6 +10,7 @@ from torch import nn
 from fastnoisy.errors import FastnoisyError, unknown
 from fastnoisy.models import small_cnn  # noqa: F401 (registers the model)
 from fastnoisy.models.cuda_graph import GraphedCall
+from fastnoisy.models.resnet import folded_features
 
 _LATE_LAYERS = ("net.layer3.", "net.layer4.")
 """What follows the cut of `fused_features`: 94% of a ResNet50's weights, in the first half of its backward pass."""
@@ -29,7 +30,7 @@ class Backbone(nn.Module):
         self.mean, self.std = config.get("mean", IMAGENET_DEFAULT_MEAN), config.get("std", IMAGENET_DEFAULT_STD)
         self.features: int = getattr(self.net, "head_hidden_size", None) or self.net.num_features
         self.fused = False
-        """Train on the kernels of models/fused_resnet.py."""
+        """Train a plain ResNet through models/fused_resnet.py on a GPU, and models/resnet.py on a CPU."""
         self.graphed = False
         """Replay training passes from a CUDA graph."""
         self._graph: GraphedCall | None = None
@@ -42,11 +43,13 @@ class Backbone(nn.Module):
                 self._graph = GraphedCall(self, images, lambda name: not self.fused or name.startswith(_LATE_LAYERS))
             return self._graph(images)
         with torch.autocast(images.device.type, torch.bfloat16, images.dtype == torch.bfloat16, cache_enabled=False):
-            if self.training and self.fused:
-                from fastnoisy.models.fused_resnet import fused_features
+            if not (self.training and self.fused):
+                return self.net(images).float()
+            if not images.is_cuda:
+                return self.net.forward_head(folded_features(self.net, images)).float()
+            from fastnoisy.models.fused_resnet import fused_features
 
-                return self.net.forward_head(fused_features(self.net, images, cuts)).float()
-            return self.net(images).float()
+            return self.net.forward_head(fused_features(self.net, images, cuts)).float()
 
 
 def _create(name: str, pretrained: bool, **options: Any) -> Any:

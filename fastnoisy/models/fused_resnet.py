@@ -3,23 +3,14 @@
 from typing import Any
 
 import torch
-from timm.models.resnet import BasicBlock, Bottleneck, ResNet
+from timm.models.resnet import Bottleneck
 from torch import nn
 from torch.nn import functional as F
 
 from fastnoisy.kernels.resnet.batch_norm import batch_norm
 from fastnoisy.kernels.resnet.pointwise import Junction, closing, opening
 from fastnoisy.kernels.resnet.stem import pooled_batch_norm
-
-_PLAIN_PARTS = (nn.Sequential, nn.Conv2d, nn.BatchNorm2d, nn.ReLU, nn.Identity, BasicBlock, Bottleneck)
-
-
-def can_fuse(model: nn.Module) -> bool:
-    """Say whether this is a ResNet, ResNeXt or wide ResNet with the classic stem and nothing but plain blocks."""
-    if type(model) is not ResNet or type(model.conv1) is not nn.Conv2d or type(model.maxpool) is not nn.MaxPool2d:
-        return False
-    parts = [part for top in (model.bn1, model.act1, *_blocks(model)) for part in top.modules()]
-    return all(type(part) in _PLAIN_PARTS and getattr(part, "num_features", 16) % 16 == 0 for part in parts)
+from fastnoisy.models.resnet import blocks_of
 
 
 def fused_features(model: Any, images: torch.Tensor, cuts: list[torch.Tensor] | None = None) -> torch.Tensor:
@@ -29,7 +20,7 @@ def fused_features(model: Any, images: torch.Tensor, cuts: list[torch.Tensor] | 
     """
     with torch.autocast(images.device.type, enabled=False):
         x, junction = pooled_batch_norm(_stem_convolve(images.permute(0, 2, 3, 1), model.conv1), model.bn1), None
-        for block in _blocks(model):
+        for block in blocks_of(model):
             if cuts is not None and block is model.layer3[0]:
                 cuts.append(x)
             if type(block) is Bottleneck:
@@ -37,10 +28,6 @@ def fused_features(model: Any, images: torch.Tensor, cuts: list[torch.Tensor] | 
             else:
                 x = _basic_block(block, x)
         return x.permute(0, 3, 1, 2)
-
-
-def _blocks(model: Any) -> list[nn.Module]:
-    return [*model.layer1, *model.layer2, *model.layer3, *model.layer4]
 
 
 def _convolve(x: torch.Tensor, conv: nn.Conv2d) -> torch.Tensor:

@@ -12,6 +12,7 @@ from fastnoisy.cluster import Cluster
 from fastnoisy.errors import FastnoisyError
 from fastnoisy.kernels.dispatch import use_triton
 from fastnoisy.methods.base import Method
+from fastnoisy.models.resnet import can_fuse
 from fastnoisy.settings import Settings
 
 COMPILE_PAYS_FROM = 2_000_000
@@ -51,15 +52,14 @@ def accelerate(method: Method, settings: Settings, cluster: Cluster, engine: str
     if settings.cuda_graphs == "on" and not on_gpu:
         raise FastnoisyError("--cuda-graphs needs a CUDA device. Leave it at auto.")
 
-    fused = False
-    if use_triton(settings.kernels, device) and on_gpu and not gathers and settings.compile != "on":
-        from fastnoisy.models.fused_resnet import can_fuse
-
-        pays = settings.kernels == "triton" or images >= FUSING_PAYS_FROM
-        fused = pays and compute_dtype(settings.precision, device) == torch.bfloat16 and can_fuse(backbone.net)
+    has_triton = use_triton(settings.kernels, device)
+    fused = settings.kernels != "torch" and settings.compile != "on" and not gathers and can_fuse(backbone.net)
+    if on_gpu:
+        pays = settings.kernels == "triton" or samples * settings.epochs / settings.batch_size >= FUSING_PAYS_FROM
+        fused = fused and has_triton and pays and compute_dtype(settings.precision, device) == torch.bfloat16
     can_compile = on_gpu and not (fused or gathers or settings.cuda_graphs == "on")
     compiled = _switch(settings.compile, can_compile and images >= COMPILE_PAYS_FROM)
-    graphed = _switch(settings.cuda_graphs, fused)  # Python launches the fused kernels slower than the GPU runs them
+    graphed = _switch(settings.cuda_graphs, fused and on_gpu)  # Python launches them slower than the GPU runs them
 
     backbone.fused, backbone.graphed = fused, graphed and not compiled
     if compiled:

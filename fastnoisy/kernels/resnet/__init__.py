@@ -1,1 +1,1 @@
-"""Triton kernels for training a timm ResNet. Activations are contiguous (batch, height, width, channels)."""
+"""Kernels for training a timm ResNet. The Triton ones take contiguous (batch, height, width, channels)."""
