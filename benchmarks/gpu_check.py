@@ -25,12 +25,14 @@ from benchmarks import training
 from benchmarks.common import ROOT, machine, run_module
 from fastnoisy.files import write_json
 
+_TESTS = ("gpu", "resnet_kernels", "loss_kernels", "crop_kernel")
+"""The files that use a GPU where there is one."""
 _PRODUCT = ("timm", "torchvision", "pyarrow", "safetensors", "rich", "annotated_types", "pydantic", "webdataset")
 
 
 def run_tests(tiny: bool) -> dict[str, Any]:
-    selection = ["tests/test_crop_kernel.py"] if tiny else ["-m", "gpu or device"]
-    workers = ["-n", "6"] if find_spec("xdist") and not tiny else []
+    selection = [f"tests/test_{name}.py" for name in (_TESTS[-1:] if tiny else _TESTS)]
+    workers = ["-n", "8", "--maxschedchunk", "1"] if find_spec("xdist") and not tiny else []
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(1) as background:
         if not tiny:  # tests are not timed, so the peer can fill torch.compile's cache meanwhile
             background.submit(training.run_peers, training.FULL, compiled=True, seconds=0.1)
@@ -48,7 +50,8 @@ def _benchmark(module: str) -> Callable[[bool], Any]:
 
 
 PARTS: dict[str, tuple[Callable[[bool], Any], tuple[str, ...]]] = {
-    "tests": (run_tests, ("pytest", "hypothesis", "triton")),
+    "tests": (run_tests, ("pytest", "hypothesis", "triton", "timm")),
+    "resnet": (_benchmark("kernels.resnet"), ("triton", "timm")),
     "training": (_benchmark("benchmarks.training"), (*_PRODUCT, "tyro", "tensorboard")),
     "losses": (_benchmark("kernels.losses"), ("triton",)),
     "loading": (_benchmark("benchmarks.loading"), _PRODUCT),

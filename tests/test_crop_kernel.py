@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 from fastnoisy import FastnoisyError
 from fastnoisy.kernels.crop_triton import crop_batch
 
-pytestmark = pytest.mark.device
 SCALE = torch.tensor([1.0, 0.5, 0.25], device=DEVICE) / 255
 SHIFT = torch.tensor([0.0, -1.0, 1.0], device=DEVICE)
 

@@ -16,6 +16,7 @@ def test_every_part_runs_at_tiny_sizes(tmp_path):
         "expert_input",
         "expert_layer",
     }
+    assert results["resnet"]["results"]["speedup"] > 0
     assert results["loading"]["results"]["torchvision"]["speedup"] > 0
 
 

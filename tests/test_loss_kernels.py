@@ -10,7 +10,6 @@ from fastnoisy import FastnoisyError
 from fastnoisy.kernels import discrepancy_loss, dispatch, expert_input
 from fastnoisy.kernels.expert import expert_layer
 
-pytestmark = pytest.mark.device
 BACKENDS = pytest.mark.parametrize("backend", ["triton", "torch"])
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 1.5e-2}
 DTYPES = pytest.mark.parametrize("dtype", TOLERANCE, ids=str)

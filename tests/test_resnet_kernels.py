@@ -15,8 +15,6 @@ from fastnoisy.kernels.resnet.stem import pooled_batch_norm
 from fastnoisy.models.fused_resnet import fused_features
 from fastnoisy.models.resnet import can_fuse, folded_features
 
-pytestmark = pytest.mark.device
-
 
 @pytest.fixture(autouse=True)
 def exact_convolutions():

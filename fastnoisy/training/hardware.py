@@ -17,7 +17,8 @@ from fastnoisy.settings import Settings
 
 COMPILE_PAYS_FROM = 2_000_000
 """Images for each rank. A minute of compiling, at about 0.1 ms saved on each image, needs 600,000 to break even."""
-FUSING_PAYS_FROM = 0
+FUSING_PAYS_FROM = 200
+"""Steps. Each saves about 30 ms, and the start takes a few seconds longer once Triton has cached its kernels."""
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
