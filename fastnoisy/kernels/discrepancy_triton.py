@@ -24,6 +24,7 @@ from fastnoisy.kernels.rows import (
     tiling,
 )
 
+_WARPS = 4
 _SAVED = tl.constexpr(6)
 _UNIT = tl.constexpr(-0.5 / LOG2_E.value)
 """The kernels leave this factor out of u and v until the end."""
@@ -62,19 +63,18 @@ def _forward(
     EDGE: tl.constexpr,
     BODY: tl.constexpr,
     BLOCK: tl.constexpr,
-    STAGES: tl.constexpr,
 ) -> None:
     rows, live = program_rows(count, ROWS)
     starts = rows * CLASSES
-    top_a, log_sum_a = normaliser(a, starts, live, CLASSES, EDGE, BODY, BLOCK, STAGES)
-    top_b, log_sum_b = normaliser(b, starts, live, CLASSES, EDGE, BODY, BLOCK, STAGES)
+    top_a, log_sum_a = normaliser(a, starts, live, CLASSES, EDGE, BODY, BLOCK)
+    top_b, log_sum_b = normaliser(b, starts, live, CLASSES, EDGE, BODY, BLOCK)
     norms = (top_a, log_sum_a, top_b, log_sum_b)
     offsets, mask = edge(starts, live, CLASSES, EDGE, BODY)
     p, q, u, v = _terms(a, b, offsets, mask, norms)
     pu, qv = tl.sum(p * u, 1), tl.sum(q * v, 1)
     if BODY > 0:
         more_pu, more_qv = tl.zeros([1, BLOCK // 8], tl.float32), tl.zeros([1, BLOCK // 8], tl.float32)
-        for at in tl.range(0, BODY, BLOCK, num_stages=STAGES):
+        for at in range(0, BODY, BLOCK):
             tile, inside = body_again(starts, at, BODY, BLOCK)
             more = _terms(a, b, tile, inside, norms)
             more_pu += tl.sum(by_thread(more[0] * more[2]), 2)
@@ -108,7 +108,6 @@ def _backward(
     EDGE: tl.constexpr,
     BODY: tl.constexpr,
     BLOCK: tl.constexpr,
-    STAGES: tl.constexpr,
 ) -> None:
     rows, live = program_rows(count, ROWS)
     starts = rows * CLASSES
@@ -124,14 +123,14 @@ def _backward(
     scale = tl.load(upstream) * _UNIT * _row_weights(weights, rows, live, count)
     offsets, mask = edge(starts, live, CLASSES, EDGE, BODY)
     _store_gradients((a, b, grad_a, grad_b), offsets, mask, norms, scale)
-    for at in tl.range(0, BODY, BLOCK, num_stages=STAGES):
+    for at in range(0, BODY, BLOCK):
         tile, inside = body(starts, at, BODY, BLOCK)
         _store_gradients((a, b, grad_a, grad_b), tile, inside, norms, scale)
 
 
 @torch.library.custom_op("fastnoisy::discrepancy", mutates_args=())
 def discrepancy(a: torch.Tensor, b: torch.Tensor, weights: torch.Tensor | None) -> tuple[torch.Tensor, torch.Tensor]:
-    grid, constants = tiling(*a.shape)
+    grid, constants = tiling(a.shape[0], a.shape[1], _WARPS)
     if constants["BODY"] == 0 and grid[0] <= 8:  # one wide program needs no second launch for the sum
         wider = triton.next_power_of_2(max(grid[0], 1))
         grid, constants = (min(grid[0], 1),), constants | {"ROWS": constants["ROWS"] * wider, "num_warps": 4 * wider}
@@ -149,7 +148,7 @@ def _allocate(a: torch.Tensor, b: torch.Tensor, weights: torch.Tensor | None) ->
 def _gradients(
     a: torch.Tensor, b: torch.Tensor, weights: torch.Tensor | None, saved: torch.Tensor, upstream: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    grid, constants = tiling(*a.shape)
+    grid, constants = tiling(a.shape[0], a.shape[1], _WARPS)
     grad_a, grad_b = new_output(a, *a.shape), new_output(b, *b.shape)
     launch(_backward, grid, a, b, weights, saved, upstream, grad_a, grad_b, len(a), **constants)
     return grad_a.to(a.dtype), grad_b.to(b.dtype)

@@ -13,6 +13,8 @@ import triton.language as tl
 from fastnoisy.kernels.launch import launch, new_output
 from fastnoisy.kernels.rows import body, body_again, edge, log2_softmax, normaliser, program_rows, tiling
 
+_WARPS = 8
+
 
 @triton.jit
 def _softmax(logits: tl.tensor, offsets: tl.tensor, mask: tl.tensor, norm: tl.tuple) -> tl.tensor:
@@ -31,20 +33,19 @@ def _forward(
     EDGE: tl.constexpr,
     BODY: tl.constexpr,
     BLOCK: tl.constexpr,
-    STAGES: tl.constexpr,
 ) -> None:
     rows, live = program_rows(count, ROWS)
     starts = rows * CLASSES
     left, right = 2 * starts, 2 * starts + CLASSES
     hot = (right + tl.load(labels + rows, live, other=-1).to(tl.int64))[:, None]
-    norm = normaliser(logits, starts, live, CLASSES, EDGE, BODY, BLOCK, STAGES)
+    norm = normaliser(logits, starts, live, CLASSES, EDGE, BODY, BLOCK)
     tl.store(norms + 2 * rows, norm[0], live)
     tl.store(norms + 2 * rows + 1, norm[1], live)
     offsets, mask = edge(left, live, CLASSES, EDGE, BODY)
     tl.store(out + offsets, _softmax(logits, offsets - starts[:, None], mask, norm), mask)
     offsets, mask = edge(right, live, CLASSES, EDGE, BODY)
     tl.store(out + offsets, (offsets == hot).to(tl.float32), mask)
-    for at in tl.range(0, BODY, BLOCK, num_stages=STAGES):
+    for at in range(0, BODY, BLOCK):
         tile, inside = body_again(left, at, BODY, BLOCK)
         tl.store(out + tile, _softmax(logits, tile - starts[:, None], inside, norm), inside)
         tile, inside = body(right, at, BODY, BLOCK)
@@ -70,7 +71,6 @@ def _backward(
     EDGE: tl.constexpr,
     BODY: tl.constexpr,
     BLOCK: tl.constexpr,
-    STAGES: tl.constexpr,
 ) -> None:
     rows, live = program_rows(count, ROWS)
     starts = rows * CLASSES
@@ -80,13 +80,13 @@ def _backward(
     pg = tl.sum(p * g, 1)
     if BODY > 0:
         more_pg = tl.zeros([1, BLOCK], tl.float32)
-        for at in tl.range(0, BODY, BLOCK, num_stages=STAGES):
+        for at in range(0, BODY, BLOCK):
             tile, inside = body(starts, at, BODY, BLOCK)
             more = _load_pair((logits, upstream), tile, inside, starts, norm)
             more_pg += more[0] * more[1]
         pg += tl.sum(more_pg, 1)
     tl.store(grad + offsets, p * (g - pg[:, None]), mask)
-    for at in tl.range(0, BODY, BLOCK, num_stages=STAGES):
+    for at in range(0, BODY, BLOCK):
         tile, inside = body_again(starts, at, BODY, BLOCK)
         more = _load_pair((logits, upstream), tile, inside, starts, norm)
         tl.store(grad + tile, more[0] * (more[1] - pg[:, None]), inside)
@@ -94,7 +94,7 @@ def _backward(
 
 @torch.library.custom_op("fastnoisy::softmax_one_hot", mutates_args=())
 def softmax_one_hot(logits: torch.Tensor, labels: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    (count, classes), (grid, constants) = logits.shape, tiling(*logits.shape)
+    (count, classes), (grid, constants) = logits.shape, tiling(logits.shape[0], logits.shape[1], _WARPS)
     out, norms = new_output(logits, count, 2 * classes), logits.new_empty((count, 2), dtype=torch.float32)
     launch(_forward, grid, logits, labels, out, norms, count, **constants)
     return out.to(logits.dtype), norms
@@ -108,7 +108,7 @@ def _allocate(logits: torch.Tensor, labels: torch.Tensor) -> tuple[torch.Tensor,
 
 @torch.library.custom_op("fastnoisy::softmax_one_hot_backward", mutates_args=())
 def _gradient(logits: torch.Tensor, norms: torch.Tensor, upstream: torch.Tensor) -> torch.Tensor:
-    grid, constants = tiling(*logits.shape)
+    grid, constants = tiling(logits.shape[0], logits.shape[1], _WARPS)
     grad = new_output(logits, *logits.shape)
     launch(_backward, grid, logits, norms, upstream.contiguous(), grad, len(logits), **constants)
     return grad.to(logits.dtype)

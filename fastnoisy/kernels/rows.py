@@ -16,14 +16,14 @@ LOG2_E = tl.constexpr(1.4426950408889634)
 _LONGEST_EDGE = 2048
 
 
-def tiling(rows: int, classes: int) -> tuple[tuple[int], dict[str, int]]:
-    """Return the grid and the constants of a kernel that walks rows."""
+def tiling(rows: int, classes: int, warps: int) -> tuple[tuple[int], dict[str, int]]:
+    """Return the grid and the constants of a kernel that walks rows, each long one with so many warps."""
     if classes > _LONGEST_EDGE:
-        shape = {"ROWS": 1, "EDGE": 16, "BODY": (classes - 7) // 8 * 8, "BLOCK": 4096, "STAGES": 1, "num_warps": 8}
+        shape = {"ROWS": 1, "EDGE": 16, "BODY": (classes - 7) // 8 * 8, "BLOCK": 512 * warps, "num_warps": warps}
         shape["maxnreg"] = 128  # left to itself, ptxas spills a few bytes to reach a rounder number
     else:
         edge = triton.next_power_of_2(classes)
-        shape = {"ROWS": max(1, 512 // edge), "EDGE": edge, "BODY": 0, "BLOCK": 8, "STAGES": 1, "num_warps": 4}
+        shape = {"ROWS": max(1, 512 // edge), "EDGE": edge, "BODY": 0, "BLOCK": 8, "num_warps": 4}
     return (triton.cdiv(rows, shape["ROWS"]),), {"CLASSES": classes, **shape}
 
 
@@ -94,7 +94,6 @@ def normaliser(
     EDGE: tl.constexpr,
     BODY: tl.constexpr,
     BLOCK: tl.constexpr,
-    STAGES: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """Return each row's maximum and log2 sum exp(logit - maximum). Their sum would lose digits at logits of 1e4."""
     offsets, mask = edge(starts, live, CLASSES, EDGE, BODY)
@@ -102,7 +101,7 @@ def normaliser(
     top = tl.max(values, 1)
     if BODY > 0:
         tops, totals = tl.full([1, BLOCK // 8], MASKED, tl.float32), tl.zeros([1, BLOCK // 8], tl.float32)
-        for at in tl.range(0, BODY, BLOCK, num_stages=STAGES):
+        for at in range(0, BODY, BLOCK):
             tile, inside = body(starts, at, BODY, BLOCK)
             more = by_thread(load_logits(logits, tile, inside))
             higher = tl.maximum(tops, tl.max(more, 2))

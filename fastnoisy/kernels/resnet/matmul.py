@@ -32,8 +32,6 @@ class _Shape(NamedTuple):
     depth: int
     warps: int
     stages: int
-    early: bool = False
-    """Load the addend before the product, which hides its latency and costs registers."""
 
 
 # For a depth up to 128, up to 256 and beyond: the fastest of a sweep over ResNet50's products at batch 256.
@@ -108,7 +106,6 @@ def _matmul(
     TRANSPOSED: tl.constexpr,
     STRIDE: tl.constexpr,
     RAGGED: tl.constexpr,
-    EARLY: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -128,8 +125,6 @@ def _matmul(
 
     if gate is not None:  # requested first, so that it arrives while the product is computed
         packed = tl.load(gate + first_row * channels // 8 + in_bits)
-    if addend is not None and EARLY:
-        added = _load_addend(addend, first_row, rows, live, columns, channels, height, width, STRIDE)
 
     total = tl.zeros([COLUMNS, ROWS], tl.float32)
     total = _accumulate(total, first, first_row, readable, columns, channels, DEPTH, TRANSPOSED)
@@ -140,9 +135,7 @@ def _matmul(
     if shift is not None:
         total += tl.load(shift + columns)
     if addend is not None:
-        if not EARLY:
-            added = _load_addend(addend, first_row, rows, live, columns, channels, height, width, STRIDE)
-        total += added.to(tl.float32)
+        total += _load_addend(addend, first_row, rows, live, columns, channels, height, width, STRIDE).to(tl.float32)
     if gate is not None:
         total = tl.where(tl.reshape(packed.to(tl.int32)[:, :, None, :] & flags, [COLUMNS, ROWS]) != 0, total, 0.0)
     if bits is not None:
@@ -201,7 +194,7 @@ def matmul(
         (parts * (channels // columns),),
         *(out, (a, b, depth), second and (*second, other_depth), scale, shift, addend, gate, bits, sums, squares),
         *(count, channels, pixels[1], pixels[2], not b.is_contiguous(), addend_stride, count % shape.rows != 0),
-        *(shape.early, shape.rows, columns, inner),
+        *(shape.rows, columns, inner),
         num_warps=shape.warps,
         num_stages=shape.stages,
     )
