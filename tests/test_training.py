@@ -68,7 +68,7 @@ def test_metrics_and_progressive_resizing(data, tmp_path):
     lines = metrics(tmp_path)
     assert all({"step", "epoch", "image_size", "backbone_images"} <= line.keys() for line in lines)
     ends = [(line["step"], line["image_size"], line["backbone_images"]) for line in lines if "val_accuracy" in line]
-    assert ends == [(5, 32, 105), (10, 32, 210), (15, 32, 315), (20, 48, 420), (25, 64, 525)]
+    assert ends == [(5, 32, 105), (10, 32, 210), (15, 48, 315), (20, 64, 420), (25, 64, 525)]
     assert [line["step"] for line in lines if "data_wait" in line][:4] == [4, 5, 8, 10]
     assert len(EventAccumulator(str(tmp_path / "tensorboard")).Reload().Scalars("val_accuracy")) == 5
 

@@ -93,10 +93,12 @@ def rate_factor(progress: float, warmup: float) -> float:
 
 
 def image_size_at(settings: Settings, epoch: int, epochs: int) -> int:
-    """With progressive resizing: half the side for 60% of the epochs, three quarters for 20%, and then all of it."""
+    """With progressive resizing, the side grows evenly from half to full over the first 60% of the epochs.
+
+    Staying small for longer is faster, but leaves the full size to the epochs whose rate is too low to adapt to it.
+    """
     assert settings.image_size is not None
-    done = (epoch + 1) / epochs
-    if not settings.progressive or done > 0.8:
+    grown = epoch / (0.6 * epochs)
+    if not settings.progressive or grown >= 1 or epoch == epochs - 1:
         return settings.image_size
-    side = settings.image_size * (0.5 if done <= 0.6 else 0.75)
-    return min(max(round(side / 16) * 16, 16), settings.image_size)
+    return min(max(int(settings.image_size * (1 + grown) / 2) // 16 * 16, 16), settings.image_size)
