@@ -27,7 +27,7 @@ def folded_features(model: Any, images: torch.Tensor) -> torch.Tensor:
     """Return `model.forward_features(images)` in training mode, with the wide BatchNorms folded."""
     x = model.act1(model.maxpool(model.bn1(model.conv1(images))))  # ReLU commutes with the pool, which leaves it less
     for block in blocks_of(model):
-        if type(block) is not Bottleneck:
+        if isinstance(block, BasicBlock):
             x = block(x)
             continue
         shortcut = x if block.downsample is None else _widen(x, *block.downsample)
