@@ -39,8 +39,8 @@ def exercise():
         FusedFirstLayer.apply(torch.zeros(9, classes), labels, layer.weight, layer.bias).sum().backward()
     image, factors = torch.zeros(3, 8, 8, dtype=torch.uint8), torch.ones(3)
     crop_batch([image], np.array([[0, 0, 8, 8]]), np.array([True]), 224, factors, factors, torch.bfloat16)
-    for name, count in (("resnet50", 2), ("resnet50", 128), ("resnet18", 2)):  # ragged and whole tiles
-        fused_features(timm.create_model(name), torch.zeros(count, 3, 32, 32, dtype=torch.bfloat16)).sum().backward()
+    for name in ("resnet50", "resnet18"):
+        fused_features(timm.create_model(name), torch.zeros(2, 3, 32, 32, dtype=torch.bfloat16)).sum().backward()
 
 
 def resources(kernel):

@@ -14,7 +14,6 @@ from fastnoisy.kernels.launch import launch, new_output
 from fastnoisy.kernels.rows import (
     LOG2_E,
     body,
-    body_again,
     by_thread,
     edge,
     fast_log2,
@@ -75,7 +74,7 @@ def _forward(
     if BODY > 0:
         more_pu, more_qv = tl.zeros([1, BLOCK // 8], tl.float32), tl.zeros([1, BLOCK // 8], tl.float32)
         for at in range(0, BODY, BLOCK):
-            tile, inside = body_again(starts, at, BODY, BLOCK)
+            tile, inside = body(starts, at, BODY, BLOCK)
             more = _terms(a, b, tile, inside, norms)
             more_pu += tl.sum(by_thread(more[0] * more[2]), 2)
             more_qv += tl.sum(by_thread(more[1] * more[3]), 2)

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from fastnoisy.kernels.launch import launch, new_output
-from fastnoisy.kernels.rows import body, body_again, edge, log2_softmax, normaliser, program_rows, tiling
+from fastnoisy.kernels.rows import body, edge, log2_softmax, normaliser, program_rows, tiling
 
 _WARPS = 8
 
@@ -46,7 +46,7 @@ def _forward(
     offsets, mask = edge(right, live, CLASSES, EDGE, BODY)
     tl.store(out + offsets, (offsets == hot).to(tl.float32), mask)
     for at in range(0, BODY, BLOCK):
-        tile, inside = body_again(left, at, BODY, BLOCK)
+        tile, inside = body(left, at, BODY, BLOCK)
         tl.store(out + tile, _softmax(logits, tile - starts[:, None], inside, norm), inside)
         tile, inside = body(right, at, BODY, BLOCK)
         tl.store(out + tile, (tile == hot).to(tl.float32), inside)
@@ -87,7 +87,7 @@ def _backward(
         pg += tl.sum(more_pg, 1)
     tl.store(grad + offsets, p * (g - pg[:, None]), mask)
     for at in range(0, BODY, BLOCK):
-        tile, inside = body_again(starts, at, BODY, BLOCK)
+        tile, inside = body(starts, at, BODY, BLOCK)
         more = _load_pair((logits, upstream), tile, inside, starts, norm)
         tl.store(grad + tile, more[0] * (more[1] - pg[:, None]), inside)
 

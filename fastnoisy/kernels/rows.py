@@ -52,12 +52,6 @@ def body(starts: tl.tensor, at: int, BODY: tl.constexpr, BLOCK: tl.constexpr) ->
 
 
 @triton.jit
-def body_again(starts: tl.tensor, at: int, BODY: tl.constexpr, BLOCK: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """As `body`, from the far end: what the first walk read last is the likeliest to be in the cache still."""
-    return body(starts, (BODY - 1) // BLOCK * BLOCK - at, BODY, BLOCK)
-
-
-@triton.jit
 def load_logits(logits: tl.tensor, offsets: tl.tensor, mask: tl.tensor) -> tl.tensor:
     return tl.maximum(tl.load(logits + offsets, mask, other=MASKED_OUT).to(tl.float32), MASKED, tl.PropagateNan.ALL)
 

@@ -34,15 +34,6 @@ class _Shape(NamedTuple):
     stages: int
 
 
-# For a depth up to 128, up to 256 and beyond: the fastest of a sweep over ResNet50's products at batch 256.
-_HOPPER = {
-    "plain": (_Shape(128, 64, 32, 4, 3), _Shape(128, 128, 64, 4, 3), _Shape(128, 128, 64, 4, 3)),
-    "added": (_Shape(128, 64, 32, 4, 3), _Shape(128, 64, 64, 4, 3), _Shape(128, 128, 64, 8, 3)),
-    "gated": (_Shape(128, 64, 32, 4, 3), _Shape(128, 64, 64, 8, 2), _Shape(128, 64, 64, 8, 2)),
-    "strided": (_Shape(128, 64, 64, 4, 2), _Shape(128, 64, 64, 4, 3), _Shape(128, 64, 64, 4, 3)),
-}
-
-
 @triton.jit
 def _accumulate(
     total: tl.tensor,
@@ -66,27 +57,6 @@ def _accumulate(
     return total
 
 
-@triton.jit
-def _load_addend(
-    addend: tl.tensor,
-    first_row: tl.tensor,
-    rows: tl.tensor,
-    live: tl.tensor,
-    columns: tl.tensor,
-    channels: int,
-    height: int,
-    width: int,
-    STRIDE: tl.constexpr,
-) -> tl.tensor:
-    if STRIDE > 1:
-        image, y, x = pixel_of(first_row + rows, height, width)
-        rows = (image * tl.cdiv(height, STRIDE) + y // STRIDE) * tl.cdiv(width, STRIDE) + x // STRIDE
-        live = live & ((y % STRIDE == 0) & (x % STRIDE == 0))[None, :]
-    else:
-        addend += first_row * channels
-    return tl.load(addend + (rows[None, :] * channels + columns), live, other=0.0)
-
-
 @triton.jit(do_not_specialize=["count", "height", "width"])
 def _matmul(
     out: tl.tensor,
@@ -105,7 +75,6 @@ def _matmul(
     width: int,
     TRANSPOSED: tl.constexpr,
     STRIDE: tl.constexpr,
-    RAGGED: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -114,18 +83,8 @@ def _matmul(
     part = (tl.program_id(0) // (channels // COLUMNS)).to(tl.int64)
     columns = tl.program_id(0) % (channels // COLUMNS) * COLUMNS + tl.arange(0, COLUMNS)[:, None]
     first_row, rows = part * ROWS, tl.arange(0, ROWS)
-    live, readable = tl.full([1, ROWS], 1, tl.int1), rows
-    if RAGGED:
-        remaining = (count - first_row).to(tl.int32)
-        live, readable = (rows < remaining)[None, :], tl.minimum(rows, remaining - 1)
-    offsets = rows[None, :] * channels + columns
-    GROUPS: tl.constexpr = ROWS // 128
-    in_bits = (tl.arange(0, GROUPS)[None, :] * channels + columns)[:, :, None] * 16 + tl.arange(0, 16)[None, None, :]
-    flags = 1 << tl.arange(0, 8)[None, None, :, None]
-
-    if gate is not None:  # requested first, so that it arrives while the product is computed
-        packed = tl.load(gate + first_row * channels // 8 + in_bits)
-
+    remaining = (count - first_row).to(tl.int32)
+    live, readable = (rows < remaining)[None, :], tl.minimum(rows, remaining - 1)
     total = tl.zeros([COLUMNS, ROWS], tl.float32)
     total = _accumulate(total, first, first_row, readable, columns, channels, DEPTH, TRANSPOSED)
     if second is not None:
@@ -134,10 +93,23 @@ def _matmul(
         total *= tl.load(scale + columns)
     if shift is not None:
         total += tl.load(shift + columns)
+
+    offsets = rows[None, :] * channels + columns
     if addend is not None:
-        total += _load_addend(addend, first_row, rows, live, columns, channels, height, width, STRIDE).to(tl.float32)
+        if STRIDE > 1:
+            image, y, x = pixel_of(first_row + rows, height, width)
+            source = (image * tl.cdiv(height, STRIDE) + y // STRIDE) * tl.cdiv(width, STRIDE) + x // STRIDE
+            present = live & ((y % STRIDE == 0) & (x % STRIDE == 0))[None, :]
+            total += tl.load(addend + source[None, :] * channels + columns, present, other=0.0).to(tl.float32)
+        else:
+            total += tl.load(addend + first_row * channels + offsets, live, other=0.0).to(tl.float32)
+
+    GROUPS: tl.constexpr = ROWS // 128
+    in_bits = (tl.arange(0, GROUPS)[None, :] * channels + columns)[:, :, None] * 16 + tl.arange(0, 16)[None, None, :]
+    flags = 1 << tl.arange(0, 8)[None, None, :, None]
     if gate is not None:
-        total = tl.where(tl.reshape(packed.to(tl.int32)[:, :, None, :] & flags, [COLUMNS, ROWS]) != 0, total, 0.0)
+        packed = tl.load(gate + first_row * channels // 8 + in_bits).to(tl.int32)
+        total = tl.where(tl.reshape(packed[:, :, None, :] & flags, [COLUMNS, ROWS]) != 0, total, 0.0)
     if bits is not None:
         total = tl.maximum(total, 0.0, tl.PropagateNan.ALL)
     stored = total.to(out.dtype.element_ty)
@@ -153,12 +125,14 @@ def _matmul(
             tl.store(squares + part * channels + columns, tl.sum(total * total, 1, keep_dims=True))
 
 
-def _choose_shape(epilogue: str, depth: int, like: torch.Tensor) -> _Shape:
-    if like.dtype == torch.float32:
+def _choose_shape(heavy_epilogue: bool, dtype: torch.dtype) -> _Shape:
+    if dtype == torch.float32:
         return _Shape(128, 64, 16, 4, 2)
     if not INTERPRETED and triton.runtime.driver.active.get_current_target().arch != 90:
         return _Shape(128, 64, 32, 4, 3)
-    return _HOPPER[epilogue][(depth > 128) + (depth > 256)]
+    if heavy_epilogue:
+        return _Shape(128, 64, 64, 4, 2)
+    return _Shape(128, 128, 64, 4, 3)
 
 
 def matmul(
@@ -183,8 +157,7 @@ def matmul(
     *pixels, depth = a.shape
     count, channels = a.numel() // depth, b.shape[1]
     other_depth = second[0].shape[-1] if second else 0
-    epilogue = "plain" if addend is None else "strided" if addend_stride > 1 else "added" if gate is None else "gated"
-    shape = _choose_shape(epilogue, depth + other_depth, a)
+    shape = _choose_shape(addend is not None, a.dtype)
     columns, inner = channel_block(channels, shape.columns), channel_block(depth | other_depth, shape.depth)
     out, parts = a.new_empty(*pixels, channels), triton.cdiv(count, shape.rows)
     bits = a.new_empty(triton.cdiv(count, _MOST_ROWS) * _MOST_ROWS * channels // 8, dtype=torch.uint8) if relu else None
@@ -193,8 +166,7 @@ def matmul(
         _matmul,
         (parts * (channels // columns),),
         *(out, (a, b, depth), second and (*second, other_depth), scale, shift, addend, gate, bits, sums, squares),
-        *(count, channels, pixels[1], pixels[2], not b.is_contiguous(), addend_stride, count % shape.rows != 0),
-        *(shape.rows, columns, inner),
+        *(count, channels, pixels[1], pixels[2], not b.is_contiguous(), addend_stride, shape.rows, columns, inner),
         num_warps=shape.warps,
         num_stages=shape.stages,
     )
