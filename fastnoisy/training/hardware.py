@@ -16,9 +16,9 @@ from fastnoisy.models.resnet import can_fuse
 from fastnoisy.settings import Settings
 
 COMPILE_PAYS_FROM = 2_000_000
-"""Images for each rank. A minute of compiling, at about 0.1 ms saved on each image, needs 600,000 to break even."""
+"""Images for each rank. A cautious guess at where a minute or two of compiling is earned back."""
 FUSING_PAYS_FROM = 200
-"""Steps. Each saves about 30 ms, and the start takes a few seconds longer once Triton has cached its kernels."""
+"""Steps. On an H200 each saves 28 ms. A machine's first run also compiles the kernels, which Triton then caches."""
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
