@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from fastnoisy.batches import Batch
 from fastnoisy.cluster import Cluster
 from fastnoisy.loading.loader import Loader
 from fastnoisy.loading.order import evaluation_plans
@@ -31,7 +30,6 @@ class Evaluator:
         """Yield this rank's logits, with each row's place in the sorted `ids` and its weight of 0 or 1."""
         self.method.module.eval()
         known = torch.from_numpy(ids).to(self.cluster.device)
-        batch: Batch
         for batch in self.loader.batches(evaluation_plans(self.dataset, ids, self.method.settings, size, self.cluster)):
             yield self.method.module.classify(batch.images), torch.searchsorted(known, batch.ids), batch.weights
 

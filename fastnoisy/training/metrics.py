@@ -1,7 +1,6 @@
 """A run's figures: summed on the device, and written to metrics.jsonl and TensorBoard."""
 
 import json
-import math
 import os
 from typing import Any
 
@@ -45,7 +44,7 @@ class MetricsLog:
         self._file.write(json.dumps(line, allow_nan=False).encode() + b"\n")
         self._file.flush()
         for name, value in line.items():
-            if name != "step" and isinstance(value, int | float) and math.isfinite(value):
+            if name != "step" and isinstance(value, int | float):
                 self._board.add_scalar(name, value, line["step"])
         return os.fstat(self._file.fileno()).st_size
 

@@ -135,9 +135,9 @@ class Trainer:
                     logged_step, logged_images, logged_wait = step, position.backbone_images, loader.waited
                     logged_time += elapsed
 
-    def _step(self, batches: Iterator[Batch], rate_factor: float, progress: float) -> None:
+    def _step(self, batches: Iterator[Batch], factor: float, progress: float) -> None:
         """Take one optimizer step. Nothing in it reads a value back from the device."""
-        self.engine.set_rate(rate_factor)
+        self.engine.set_rate(factor)
         self.method.start_step(progress)
         for left in reversed(range(self.settings.accumulation)):
             batch = next(batches)
