@@ -138,7 +138,9 @@ def test_file_size_limit(tmp_path, monkeypatch):
         origins.Files(tmp_path).read("x.jpg", origins.NOWHERE)
 
 
-@pytest.mark.parametrize(("size", "expected"), [((800, 400), (64, 32)), ((3, 900), (1, 64)), ((64, 10), (64, 10))])
+@pytest.mark.parametrize(
+    ("size", "expected"), [((800, 400), (64, 32)), ((3, 900), (1, 64)), ((600, 1), (64, 1)), ((64, 10), (64, 10))]
+)
 def test_max_side(tmp_path, size, expected):
     picture(2, size).save(tmp_path / "x.jpg")
     stored = prepare_image((tmp_path / "x.jpg").read_bytes(), 64)

@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 
 import numpy as np
 import pytest
-from helpers import TINY, jpeg, metrics, write_files
+from helpers import TINY, jpeg, metrics, picture, write_files
 from hypothesis import given
 from hypothesis import strategies as st
 from run_jobs import stopped_after
@@ -196,3 +196,12 @@ def test_auto_is_good_before_its_first_step_and_resumes_from_there(data, tmp_pat
     assert_same_weights(tmp_path / "cut", tmp_path / "whole")
     probe = metrics(tmp_path / "whole")[0]
     assert (probe["stage"], probe["step"], probe["val_accuracy"] > 0.9) == ("probe", 0, True)
+
+
+@pytest.mark.parametrize("size", [(600, 1), (3, 900)])
+def test_a_sliver_of_an_image_gets_a_thumbnail(tmp_path, pretrained_model, size):
+    files = {f"{label}/{n}.jpg": jpeg(label, n) for label in range(2) for n in range(6)}
+    picture(0, size).save(write_files(tmp_path / "source", files) / "1/sliver.png")
+    fastnoisy.shard(tmp_path / "source", tmp_path / "data")
+    fastnoisy.audit(tmp_path / "data", tmp_path / "audit", model=pretrained_model)
+    assert "1/sliver.png" in (tmp_path / "audit/report.html").read_text()

@@ -14,6 +14,7 @@ from fastnoisy.reports.confusion import confusion_view
 from fastnoisy.reports.pages import data_url, write_page
 from fastnoisy.shards.dataset import Dataset
 from fastnoisy.shards.format import ABSENT
+from fastnoisy.shards.images import shrunk
 from fastnoisy.spreadsheets import write_rows
 from fastnoisy.urls import Place, concurrently
 
@@ -86,7 +87,8 @@ def write_report(
 def _show(dataset: Dataset, ids: np.ndarray) -> list[dict[str, Any]]:
     def thumbnail(sample: int) -> str:
         image = Image.open(io.BytesIO(dataset.read(sample).data))
-        image.thumbnail((_THUMBNAIL, _THUMBNAIL))
+        image.draft(None, (_THUMBNAIL, _THUMBNAIL))  # a JPEG decodes faster at a smaller scale
+        image = shrunk(image, _THUMBNAIL)
         image.convert("RGB").save(encoded := io.BytesIO(), "JPEG", quality=80 if max(image.size) > 64 else 95)
         return data_url(encoded.getvalue(), "image/jpeg")
 

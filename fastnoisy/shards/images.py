@@ -82,7 +82,7 @@ def _normalise(encoded: bytes, max_side: int | None) -> StoredImage:
     lossy = shrink or image.format in (*_JPEG, "WEBP", "AVIF")
     pixels = _to_rgb(ImageOps.exif_transpose(image))
     if max_side is not None:
-        pixels.thumbnail((max_side, max_side), Image.Resampling.BICUBIC, reducing_gap=None)
+        pixels = shrunk(pixels, max_side)
     pixels.info.clear()
     out = io.BytesIO()
     if lossy and max(pixels.size) <= MAX_JPEG_SIDE:
@@ -90,6 +90,15 @@ def _normalise(encoded: bytes, max_side: int | None) -> StoredImage:
         return StoredImage(out.getvalue(), "jpg", *pixels.size)
     pixels.save(out, "PNG", compress_level=3)
     return StoredImage(out.getvalue(), "png", *pixels.size)
+
+
+def shrunk(image: Image.Image, max_side: int) -> Image.Image:
+    """Return the image with no side longer than `max_side`. Pillow's `thumbnail` can round a short side down to 0."""
+    scale = max_side / max(image.size)
+    if scale >= 1:
+        return image
+    width, height = (max(1, round(side * scale)) for side in image.size)
+    return image.resize((width, height), Image.Resampling.BICUBIC)
 
 
 def _is_ordinary(image: Image.Image, encoded: bytes) -> bool:
