@@ -1,13 +1,17 @@
 PYTHON ?= python3
-BIN := .venv/bin
+VENV ?= .venv
+BIN := $(VENV)/bin
+LOCK ?= requirements.lock
 
-.PHONY: install demo test lint gpu-check
+.PHONY: install demo test lint test-newest lock gpu-check
 
-install: .venv/installed
+install: $(VENV)/installed
 
-.venv/installed: pyproject.toml
-	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --editable '.[dali,deepspeed,dev]'
+# pip comes first, because older ones cannot hold the build tools to the lock.
+$(VENV)/installed: pyproject.toml $(LOCK)
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --constraint $(LOCK) --upgrade pip
+	$(BIN)/python -m pip install --quiet --constraint $(LOCK) --build-constraint $(LOCK) --editable '.[dali,deepspeed,dev]'
 	touch $@
 
 demo: install
@@ -21,6 +25,15 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The newest releases that pyproject.toml allows, in an environment of their own.
+test-newest:
+	rm -rf .venv-newest
+	$(MAKE) lint test VENV=.venv-newest LOCK=/dev/null
+
+# Moves the lock to those releases, once they have passed.
+lock: test-newest
+	.venv-newest/bin/python -m pip freeze --all --exclude-editable > requirements.lock
 
 # Installs nothing, because GPU machines bring their own torch and often have no network.
 gpu-check:
