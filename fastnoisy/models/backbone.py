@@ -1,5 +1,6 @@
 """Any timm model as a function from images to fp32 features."""
 
+from collections.abc import Callable
 from typing import Any
 
 import timm
@@ -48,6 +49,19 @@ class Backbone(nn.Module):
             from fastnoisy.models.fused_resnet import fused_features
 
             return self.net.forward_head(fused_features(self.net, images, cuts)).float()
+
+    def inference(self, dtype: torch.dtype) -> Callable[[torch.Tensor], torch.Tensor]:
+        """Return a fast pass from images to fp32 features. Make a new one after the weights change."""
+
+        @torch.no_grad()
+        def plain(images: torch.Tensor) -> torch.Tensor:
+            was_training = self.training
+            try:
+                return self.eval()(images.to(dtype))
+            finally:
+                self.train(was_training)
+
+        return plain
 
 
 def _create(name: str, pretrained: bool, image_size: int | None, dropout: float) -> tuple[Any, dict[str, Any]]:
