@@ -1,6 +1,5 @@
 """Any timm model as a function from images to fp32 features."""
 
-from collections.abc import Callable
 from typing import Any
 
 import timm
@@ -11,6 +10,7 @@ from torch import nn
 from fastnoisy.errors import FastnoisyError, unknown
 from fastnoisy.models import small_images  # noqa: F401 (registers the models)
 from fastnoisy.models.cuda_graph import GraphedCall
+from fastnoisy.models.inference import InferencePass
 from fastnoisy.models.resnet import folded_features
 
 _LATE_LAYERS = ("net.layer3.", "net.layer4.")
@@ -50,18 +50,9 @@ class Backbone(nn.Module):
 
             return self.net.forward_head(fused_features(self.net, images, cuts)).float()
 
-    def inference(self, dtype: torch.dtype) -> Callable[[torch.Tensor], torch.Tensor]:
-        """Return a fast pass from images to fp32 features. Make a new one after the weights change."""
-
-        @torch.no_grad()
-        def plain(images: torch.Tensor) -> torch.Tensor:
-            was_training = self.training
-            try:
-                return self.eval()(images.to(dtype))
-            finally:
-                self.train(was_training)
-
-        return plain
+    def inference(self, dtype: torch.dtype) -> InferencePass:
+        """Return a fast pass from images to fp32 features, with a copy of the weights as they are now."""
+        return InferencePass(self.net, dtype)
 
 
 def _create(name: str, pretrained: bool, image_size: int | None, dropout: float) -> tuple[Any, dict[str, Any]]:
