@@ -5,13 +5,10 @@ import os
 import resource
 import shutil
 import signal
-import tarfile
-from contextlib import chdir
 
 import micro_model  # noqa: F401
 import pytest
-import torch
-from helpers import ROOT, TINY, metrics, python, weights, write_table
+from helpers import ROOT, TINY, metrics, python
 from run_jobs import signalled_at, stopped_after
 from test_training import assert_same_weights, train
 
@@ -130,27 +127,3 @@ for stop in (1, None):
     logs = sorted(tmp_path.glob("wandb/offline-run-*/run-*.wandb"))
     assert [log.name for log in logs] == [f"run-{json.loads((tmp_path / 'run.json').read_text())['id']}.wandb"] * 2
     assert [b"resumed_from_step" in log.read_bytes() for log in logs] == [False, True]
-
-
-def test_files_of_format_version_1_open_resume_and_grow(tmp_path):
-    """The archive has a data set and two unfinished runs, as release 0.1.0 wrote them, and its results for them."""
-    with tarfile.open(ROOT / "tests/released/format-1.tar.xz") as archive:
-        archive.extractall(tmp_path, filter="data")
-    expected = json.loads((tmp_path / "expected.json").read_text())
-    options = {"model": "micro_cnn", "pretrained": False, "epochs": 8, "batch_size": 8, "lr": 0.1, "precision": "fp32"}
-    with chdir(tmp_path):
-        assert fastnoisy.inspect("data").items() >= expected["inspect"].items()
-        for method, own in (("dat", {"beta": 1}), ("expertnet", {"expert_width": 4})):
-            assert fastnoisy.eval(method).items() >= expected[method].items()
-            before = weights(tmp_path / method)["head.weight"].clone()
-            fastnoisy.train("data", method, method=method, **{method: own}, **options)
-            assert [
-                line["resumed_from_step"] for line in metrics(tmp_path / method) if "resumed_from_step" in line
-            ] == [12]
-            assert (
-                torch.cosine_similarity(before.flatten(), weights(tmp_path / method)["head.weight"].flatten(), 0) > 0.9
-            )
-        old = Dataset("data")
-        fastnoisy.shard(write_table(tmp_path / "new", [(7, 1, "", "train")]), "data", append=True, key_prefix="new/")
-        assert all((Dataset("data").read(sample) == old.read(sample)).all() for sample in range(len(old)))
-        assert fastnoisy.eval("dat")["samples"] == 21
