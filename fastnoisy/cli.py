@@ -111,6 +111,7 @@ def _commands(defaults: Settings) -> dict[str, Callable[..., None]]:
         /,
         out: str | None = None,
         checkpoint: Literal["best", "last"] = "best",
+        use_given_label: bool = False,
     ) -> None:
         """Write each image's likeliest classes and their probabilities as CSV.
 
@@ -119,10 +120,11 @@ def _commands(defaults: Settings) -> dict[str, Callable[..., None]]:
             inputs: Images, folders, tars, a table with a `path` column, or a data set.
             out: The file to write, in place of stdout.
             checkpoint: The weights that were best on val, or the last ones.
+            use_given_label: Let a table's or data set's label go into the prediction, through the run's Expert.
         """
         from fastnoisy.serving.prediction import Predictor  # it streams the rows that fastnoisy.predict collects
 
-        predictor = Predictor.load(run, inputs, checkpoint, out)
+        predictor = Predictor.load(run, inputs, checkpoint, out, use_given_label)
         predictor.write(predictor.rows(), out)
 
     def audit(
@@ -143,6 +145,7 @@ def _commands(defaults: Settings) -> dict[str, Callable[..., None]]:
         /,
         undo: bool = False,
         use: int | None = None,
+        overrule: bool = False,
         json: bool = False,
     ) -> None:
         """Apply a review as a new label version. With DATA alone, list the versions.
@@ -152,9 +155,10 @@ def _commands(defaults: Settings) -> dict[str, Callable[..., None]]:
             file: The decisions: a table with `path`, and `action` or `label`; or Label Studio's JSON export.
             undo: Go back to the version before the current one.
             use: Make this version the current one; 0 has the original labels.
+            overrule: Apply also the decisions that later ones have replaced.
             json: Print one JSON object.
         """
-        _show(fastnoisy.relabel(data, file, undo=undo, use=use), json, "print_versions")
+        _show(fastnoisy.relabel(data, file, undo=undo, use=use, overrule=overrule), json, "print_versions")
 
     def export(
         run: _RunFolder, out: _OutFolder, /, onnx: bool = False, checkpoint: Literal["best", "last"] = "best"
@@ -236,7 +240,7 @@ def main(arguments: list[str] | None = None) -> None:
     except RuntimeError as error:
         if "gloo/transport" in str(error):
             time.sleep(5)  # the rank that has gone says why, and that should be the first thing that the user reads
-            _fail("Another rank has stopped. Its log has the cause.")
+            _fail(f"The connection to another rank failed. If that rank has stopped, its log says why. Gloo: {error}")
         if type(error).__name__ != "OutOfMemoryError":
             raise
         _fail("The GPU is out of memory. Raise --accumulation, which keeps the batch size, or lower --batch-size.")

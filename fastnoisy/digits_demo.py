@@ -11,14 +11,20 @@ from PIL import Image
 from fastnoisy.auditing.audit import audit
 from fastnoisy.hashing import shuffled
 from fastnoisy.loading.loader import has_dali
-from fastnoisy.shards.format import MANIFEST
+from fastnoisy.ownership import Output, peek_json
+from fastnoisy.shards.dataset import Dataset
+from fastnoisy.shards.format import FORMAT, MANIFEST
 from fastnoisy.shards.writer import shard
 from fastnoisy.training import api
 from fastnoisy.training.engines import has_deepspeed
-from fastnoisy.urls import PathLike, locate
+from fastnoisy.urls import PathLike, Place, locate
 
 NOISE = 0.5
 VERIFIED = 0.1
+_METHODS = ("ce", "dat", "expertnet", "auto")
+_FOLDERS = ("data", *_METHODS, "audit")
+_DIGITS = 1797
+"""The images in scikit-learn's set."""
 
 
 def demo(out: PathLike | None = None) -> dict[str, dict[str, Any]]:
@@ -27,13 +33,14 @@ def demo(out: PathLike | None = None) -> dict[str, dict[str, Any]]:
     `out` keeps the files, and among them the audit's page.
     """
     with tempfile.TemporaryDirectory(prefix="fastnoisy-") if out is None else nullcontext(out) as place:
+        Output(locate(place), "demo", _recognise).claim(_FOLDERS)
         data = locate(place) / "data"
         if not (data / MANIFEST).is_file():
             with tempfile.TemporaryDirectory(prefix="fastnoisy-") as source:
                 write_digits(Path(source))
                 shard(source, data, noise=f"symmetric:{NOISE}", verified_fraction=VERIFIED)
         results = {}
-        for method in ("ce", "dat", "expertnet", "auto"):
+        for method in _METHODS:
             run = locate(place) / method
             engine, loader = "deepspeed" if has_deepspeed() else "torch", "dali" if has_dali() else "torchvision"
             summary = api.train(data, run, recipe="demo", method=method, engine=engine, loader=loader)
@@ -43,12 +50,27 @@ def demo(out: PathLike | None = None) -> dict[str, dict[str, Any]]:
         return results
 
 
-def write_digits(folder: Path) -> None:
+def _recognise(folder: Place) -> tuple[str, ...]:
+    manifest = peek_json(folder / "data" / MANIFEST)
+    if manifest.get("format") != FORMAT or manifest["classes"] != list("0123456789"):
+        return ()
+    keys = Dataset(folder / "data").keys()
+    is_digits = len(keys) > _DIGITS / 2 and set(keys) <= _digits().keys()  # `shard` may have left copies out
+    return _FOLDERS if is_digits else ()
+
+
+def _digits() -> dict[str, np.ndarray]:
+    """Return the images by their paths."""
     from sklearn.datasets import load_digits
 
-    digits = load_digits()
+    digits, images = load_digits(), {}
     for place, row in enumerate(shuffled(np.arange(len(digits.target)), "demo")):
         split = "test" if place < 360 else "val" if place < 540 else "train"
-        path = folder / split / str(digits.target[row]) / f"{row}.png"
-        path.parent.mkdir(parents=True, exist_ok=True)
-        Image.fromarray((digits.images[row] * 255 / 16).astype(np.uint8)).save(path)
+        images[f"{split}/{digits.target[row]}/{row}.png"] = (digits.images[row] * 255 / 16).astype(np.uint8)
+    return images
+
+
+def write_digits(folder: Path) -> None:
+    for name, pixels in _digits().items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels).save(folder / name)

@@ -3,14 +3,66 @@
 import hashlib
 import json
 import os
+import re
+import secrets
 import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from fastnoisy.errors import FastnoisyError
 from fastnoisy.urls import Place, Url
+
+_SCRATCH = re.compile(r"\.(?P<label>.*)\.(?P<token>[0-9a-f]{8})(?P<seal>[0-9a-f]{16})\.[a-z]+", re.DOTALL)
+_LONGEST_LABEL = 40
+"""Characters. At four bytes each, a temporary name still fits the usual limit of 255."""
+
+
+def _seal(label: str, token: str) -> str:
+    return hashlib.sha256(os.fsencode(f"fastnoisy/{label}/{token}")).hexdigest()[:16]
+
+
+def scratch_name(target: str, suffix: str = ".tmp") -> str:
+    """Return a new hidden name for work towards `target`. It holds its own checksum, as a mark that it is ours."""
+    label, token = label_of(target), secrets.token_hex(4)
+    return f".{label}.{token}{_seal(label, token)}{suffix}"
+
+
+def label_of(target: str) -> str:
+    """Return the part of a temporary name that says what it is for."""
+    if len(target) <= _LONGEST_LABEL:
+        return target
+    return f"{target[:_LONGEST_LABEL]}~{_seal(target, '')}"
+
+
+def scratch_label(name: str) -> str | None:
+    """Return the label in a name from `scratch_name`, and None for any other name."""
+    match = _SCRATCH.fullmatch(name)
+    return match["label"] if match and match["seal"] == _seal(match["label"], match["token"]) else None
+
+
+def sync(path: Place) -> None:
+    """Return once a file's bytes, or a folder's names, are on disk."""
+    if isinstance(path, Url):
+        return
+    if not path.is_dir():
+        with path.open("rb+") as file:
+            os.fsync(file.fileno())
+        return
+    descriptor = os.open(path, os.O_RDONLY)
+    with suppress(OSError):  # some network file systems cannot sync a folder
+        os.fsync(descriptor)
+    os.close(descriptor)
+
+
+def publish(finished: Path, path: Place) -> None:
+    """Put a finished file at `path` in one step. On a file system, both are on the same one."""
+    if isinstance(path, Url):
+        path.upload(finished)
+    else:
+        sync(finished)
+        finished.replace(path)
 
 
 @contextmanager
@@ -25,15 +77,12 @@ def atomic(path: Place) -> Iterator[Path]:
     if isinstance(path, Url):
         with _scratch(path.name) as temporary:
             yield temporary
-            path.upload(temporary)
+            publish(temporary, path)
         return
-    temporary = path.with_name(f".{path.name}.tmp")
-    temporary.unlink(missing_ok=True)
+    temporary = path.with_name(scratch_name(path.name))
     try:
         yield temporary
-        with temporary.open("rb+") as file:
-            os.fsync(file.fileno())
-        temporary.replace(path)
+        publish(temporary, path)
     finally:
         temporary.unlink(missing_ok=True)
 

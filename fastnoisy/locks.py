@@ -1,5 +1,6 @@
 """Keeping a second job out of a folder."""
 
+import re
 import secrets
 import threading
 import time
@@ -13,6 +14,8 @@ from fastnoisy.urls import Place, Url
 LOCK = ".lock"
 HEARTBEAT = 5.0
 """Seconds between the renewals of a lease. One that misses three has died with its job."""
+_LEASE = re.compile(rb"\A[0-9a-f]{48}")
+"""The holder and a nonce. What follows them is a user's own object of that name, which the last holder puts back."""
 
 
 @contextmanager
@@ -46,7 +49,7 @@ def _lease(place: Url, busy: Exception) -> Iterator[Callable[[], None]]:
         return place.read_bytes() if place.is_file() else b""
 
     def write() -> None:
-        place.write_bytes(owner + secrets.token_hex(8).encode())
+        place.write_bytes(owner + secrets.token_hex(8).encode() + foreign)
 
     def check() -> None:
         if not read().startswith(owner):
@@ -58,7 +61,9 @@ def _lease(place: Url, busy: Exception) -> Iterator[Callable[[], None]]:
                 check()
                 write()
 
-    if found := read():
+    found = read()
+    foreign = _LEASE.sub(b"", found)
+    if found:
         for _ in range(3):
             time.sleep(HEARTBEAT)
             if read() not in (found, b""):
@@ -78,4 +83,7 @@ def _lease(place: Url, busy: Exception) -> Iterator[Callable[[], None]]:
         thread.join()
         with suppress(FastnoisyError):
             check()
-            place.unlink()
+            if foreign:
+                place.write_bytes(foreign)
+            else:
+                place.unlink()

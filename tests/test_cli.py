@@ -1,5 +1,6 @@
 import json
 import re
+import shutil
 import subprocess
 import sys
 import sysconfig
@@ -92,6 +93,25 @@ def test_bad_recipes(tmp_path, text, message):
     (tmp_path / "recipe.toml").write_text(text)
     with pytest.raises(FastnoisyError, match=message):
         resolve(tmp_path / "recipe.toml", {})
+
+
+def test_a_gloo_failure_keeps_its_cause(monkeypatch, capsys):
+    def fail(*_, **__):
+        raise RuntimeError("[gloo/transport/tcp/device.cc:84] Unable to find address for: eth9")
+
+    monkeypatch.setattr(fastnoisy, "inspect", fail, raising=False)
+    monkeypatch.setattr("fastnoisy.cli.time.sleep", lambda seconds: None)
+    with pytest.raises(SystemExit, match="1"):
+        main(["inspect", "data"])
+    assert "Unable to find address for: eth9" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["data", "audit", "ce"])
+def test_the_demo_keeps_out_of_the_users_folders(data, tmp_path, name):
+    shutil.copytree(data, tmp_path / name)
+    with pytest.raises(FastnoisyError, match=f"{name} was not written by `fastnoisy demo`"):
+        fastnoisy.demo(tmp_path)
+    assert [path.name for path in tmp_path.iterdir()] == [name]
 
 
 def test_help_imports_nothing_heavy():

@@ -1,3 +1,5 @@
+import shutil
+
 import numpy as np
 import pytest
 from helpers import write_table
@@ -41,6 +43,13 @@ def test_the_table_averages_over_seeds(folder, tmp_path):
             scores = [fastnoisy.eval(run, checkpoint=checkpoint)["accuracy"] for run in row["runs"]]
             assert row[checkpoint] == pytest.approx({"mean": np.mean(scores), "deviation": np.std(scores, ddof=1)})
         assert 0 <= row["memorised"]["mean"] < 0.5
+
+
+def test_an_earlier_page_is_known_by_its_contents(folder, tmp_path):
+    page = shutil.copy(folder / "compare.html", tmp_path / "page.html")
+    assert "dat.alpha" in page.read_text()
+    fastnoisy.compare(folder / "ce-0", out=page)
+    assert "dat.alpha" not in page.read_text()
 
 
 def test_the_page_stands_alone_in_a_browser(folder, browser):

@@ -4,6 +4,7 @@ import csv
 import json
 import shutil
 import time
+from contextlib import suppress
 from xml.etree import ElementTree
 
 import numpy as np
@@ -12,6 +13,7 @@ from helpers import TINY, jpeg, metrics, picture, write_files
 from hypothesis import given
 from hypothesis import strategies as st
 from run_jobs import stopped_after
+from test_ownership import contents
 from test_training import assert_same_weights, train, with_column
 
 import fastnoisy
@@ -84,6 +86,7 @@ def test_a_review_by_keyboard_in_a_browser(audited, copy, browser):
         time.sleep(0.05)
     assert browser.get_log("browser") == []
     assert not [cell for row in rows_of(saved) for cell in row.values() if cell[:1] in ("=", "@")]
+    assert all(row["image_id"][0] + row["decided"][0] == "xt" for row in rows_of(saved))
     fastnoisy.relabel(copy, saved)
     assert reviewed(copy) == {
         suspects[0]["path"]: suspects[0]["suggested_label"],
@@ -151,6 +154,97 @@ def test_one_bad_row_applies_nothing(copy, tmp_path, row, message):
 def test_suggestions_are_no_decisions(audited, copy):
     with pytest.raises(FastnoisyError, match="no decisions"):
         fastnoisy.relabel(copy, audited / "audit/issues.csv")
+
+
+@pytest.mark.parametrize(
+    "header",
+    [
+        ("path", "label", "probability", "given_label_used", "error"),
+        ("path", "label", "other_path", "other_label", "similarity"),
+        ("path", "label", "true_label"),
+        ("path", "label", "split"),
+    ],
+)
+def test_in_other_tables_of_labels_only_an_action_decides(copy, tmp_path, header):
+    with pytest.raises(FastnoisyError, match="no decisions"):
+        fastnoisy.relabel(copy, decide(tmp_path, (PATHS[1], NAMES[0]), header=header))
+    rows = ("", PATHS[1], NAMES[0]), ("relabel", PATHS[2], NAMES[0])
+    fastnoisy.relabel(copy, decide(tmp_path, *rows, header=("action", *header)))
+    assert reviewed(copy) == {PATHS[2]: NAMES[0]}
+
+
+def test_a_repeated_label_verifies_nothing_unless_its_action_says_so(audited, copy, tmp_path):
+    source = audited / "source/labels.jsonl"
+    fastnoisy.shard(source, tmp_path / "noisy", noise="symmetric:0.5")
+    for data in (copy, tmp_path / "noisy"):
+        with pytest.raises(FastnoisyError, match="no decisions"):
+            fastnoisy.relabel(data, source)
+    rows = (PATHS[1], "", NAMES[1]), (PATHS[2], "", NAMES[0]), (PATHS[4], "relabel", NAMES[1])
+    fastnoisy.relabel(copy, decide(tmp_path, *rows))
+    assert reviewed(copy) == {PATHS[2]: NAMES[0], PATHS[4]: NAMES[1]}
+
+
+def test_the_decisions_on_another_data_sets_images_are_refused(audited, tmp_path):
+    source = shutil.copytree(audited / "source", tmp_path / "source")
+    write_files(source, {path: jpeg(n % 3, n + 500) for n, path in enumerate(PATHS)})
+    fastnoisy.shard(source / "labels.jsonl", tmp_path / "other")
+    task = json.loads((audited / "audit/label_studio.json").read_text())[0]
+    export = write_files(tmp_path, {"export.json": json.dumps([task | {"annotations": task["predictions"]}])})
+    row = task["data"]["path"], "drop", task["data"]["image_id"]
+    for file in (export / "export.json", decide(tmp_path, row, header=("path", "action", "image_id"))):
+        with pytest.raises(FastnoisyError, match="another data set's"):
+            fastnoisy.relabel(tmp_path / "other", file)
+
+
+def test_decisions_apply_once_and_undo_no_later_correction(copy, tmp_path):
+    first = (PATHS[1], "relabel", NAMES[0]), (PATHS[2], "drop", "")
+    for _ in range(2):
+        assert fastnoisy.relabel(copy, decide(tmp_path, *first))["current"] == 1
+    fastnoisy.relabel(copy, decide(tmp_path, (PATHS[1], "relabel", NAMES[2])))
+    with pytest.raises(FastnoisyError, match=r"1 of the decisions .* would undo later corrections"):
+        fastnoisy.relabel(copy, decide(tmp_path, *first))
+    last = fastnoisy.relabel(copy, decide(tmp_path, *first, (PATHS[3], "accept", "")))["versions"][-1]
+    assert [last[name] for name in ("version", "accepted", "relabelled", "dropped")] == [3, 1, 0, 0]
+    assert reviewed(copy) == {PATHS[1]: NAMES[2], PATHS[2]: None, PATHS[3]: NAMES[0]}
+    fastnoisy.relabel(copy, decide(tmp_path, *first), overrule=True)
+    assert reviewed(copy)[PATHS[1]] == NAMES[0]
+
+
+@given(st.lists(st.integers(0, 2), min_size=1, max_size=4), st.lists(st.integers(0, 3), min_size=1, max_size=6))
+def test_the_newest_of_a_pages_saves_holds_in_any_order(audited, tmp_path_factory, minds, order):
+    data = shutil.copytree(audited / "data", tmp_path_factory.mktemp("saves") / "data")
+    saves = [save % len(minds) for save in order]
+    for save in saves:
+        row = PATHS[1], "relabel", NAMES[minds[save]], f"t{1000 + save}"
+        with suppress(FastnoisyError):
+            fastnoisy.relabel(data, decide(data.parent, row, header=("path", "action", "label", "decided")))
+    assert reviewed(data) == {PATHS[1]: NAMES[minds[max(saves)]]}
+
+
+def test_relabel_replaces_no_file_of_the_users(copy, tmp_path):
+    mine = dict.fromkeys(["labels-000001.parquet", ".labels.json.tmp", ".lock"], b"mine")
+    fastnoisy.relabel(write_files(copy, mine), decide(tmp_path, (PATHS[1], "drop", "")))
+    assert reviewed(copy) == {PATHS[1]: None}
+    assert mine.items() <= contents(copy).items()
+    with pytest.raises(FastnoisyError, match="not written by fastnoisy"):
+        fastnoisy.relabel(write_files(copy, {"labels.json": "[1]"}), use=0)
+
+
+@pytest.mark.parametrize("name", ["report.html", "issues.csv", "audit.json", "label_studio.json"])
+def test_an_audit_replaces_no_file_of_the_users(audited, tmp_path, pretrained_model, name):
+    before = contents(write_files(tmp_path, {name: "{}", "features/mine.npy": "mine"}))
+    with pytest.raises(FastnoisyError, match=f"{name} was not written by"):
+        fastnoisy.audit(audited / "data", tmp_path, model=pretrained_model)
+    assert contents(tmp_path) == before
+
+
+def test_an_audit_with_no_record_is_known_by_its_contents(audited, tmp_path, pretrained_model):
+    out = shutil.copytree(audited / "audit", tmp_path / "audit", ignore=shutil.ignore_patterns(".fastnoisy-*"))
+    other = write_files(shutil.copytree(out, tmp_path / "other"), {"report.html": "mine"})
+    assert fastnoisy.audit(audited / "data", out, model=pretrained_model)["flagged"] == 12
+    assert not list(out.glob("issues-edited-*"))
+    with pytest.raises(FastnoisyError, match=r"report\.html was not written by"):
+        fastnoisy.audit(audited / "data", other, model=pretrained_model)
 
 
 def test_a_run_keeps_its_label_version(copy, tmp_path):

@@ -5,20 +5,17 @@ from typing import Any
 
 from fastnoisy.auditing.features import Features
 from fastnoisy.auditing.near_duplicates import find_near_duplicates
+from fastnoisy.auditing.outputs import FILES, SUMMARY, audit_output
 from fastnoisy.auditing.ranking import rank_labels
 from fastnoisy.auditing.report import write_report, write_tables
 from fastnoisy.cluster import join_cluster
-from fastnoisy.console import say
 from fastnoisy.errors import FastnoisyError
-from fastnoisy.files import atomic, entries, local_copy, read_json, sha256, write_json
+from fastnoisy.files import sha256, write_json
 from fastnoisy.locks import exclusive
 from fastnoisy.posterior import MAX_CLASSES
 from fastnoisy.settings import AuditSettings, validate
 from fastnoisy.shards.dataset import Dataset
-from fastnoisy.urls import PathLike, Place, locate
-
-_RECORD = "audit.json"
-_OUTPUTS = {"issues.csv", "report.html", "near_duplicates.csv", "label_studio.json", "label_studio.xml"}
+from fastnoisy.urls import PathLike, locate
 
 
 def audit(data: PathLike, out: PathLike, **options: Any) -> dict[str, Any]:
@@ -37,6 +34,7 @@ def audit(data: PathLike, out: PathLike, **options: Any) -> dict[str, Any]:
     if not len(labels.with_given()):
         raise FastnoisyError(f"No training sample of {dataset.folder} has a given label, so there is nothing to audit.")
     cluster = join_cluster()
+    output = audit_output(folder)
     features = Features(dataset, folder / "features", settings, cluster)
 
     def analyse() -> dict[str, Any]:
@@ -52,35 +50,14 @@ def audit(data: PathLike, out: PathLike, **options: Any) -> dict[str, Any]:
             "features": features.description,
             "label_version": dataset.label_version,
         }
-        _keep_edits(folder)
-        write_tables(folder, dataset, ranking, pairs, similarity)
-        write_report(folder, dataset, ranking, pairs, summary, settings.suspects)
-        write_json(folder / _RECORD, summary | {"issues_sha256": _digest(folder)})
+        with output.replacing(FILES) as stage:
+            write_tables(stage, dataset, ranking, pairs, similarity)
+            write_report(stage, dataset, ranking, pairs, summary, settings.suspects)
+            write_json(stage / SUMMARY, summary | {"issues_sha256": sha256(stage / "issues.csv")})
         return summary | {"report": str(folder / "report.html")}
 
     with ExitStack() as stack:
-        cluster.on_main(lambda: _refuse_occupied(folder))
+        cluster.on_main(lambda: output.check(FILES))
         cluster.on_main(lambda: bool(stack.enter_context(exclusive(folder))))
         features.compute(labels.with_any())
         return cluster.on_main(analyse)
-
-
-def _refuse_occupied(folder: Place) -> None:
-    present = entries(folder).keys()
-    if folder.is_file() or ("features" not in present and _RECORD not in present and _OUTPUTS & present):
-        raise FastnoisyError(f"{folder} has files that an audit would overwrite. Choose another folder.")
-
-
-def _digest(folder: Place) -> str:
-    with local_copy(folder / "issues.csv") as local:
-        return sha256(local)
-
-
-def _keep_edits(folder: Place) -> None:
-    """People review in the table itself. A new audit must not write over that work."""
-    if not ((folder / "issues.csv").is_file() and (folder / _RECORD).is_file()):
-        return
-    if (digest := _digest(folder)) != read_json(folder / _RECORD)["issues_sha256"]:
-        with atomic(kept := folder / f"issues-edited-{digest[:8]}.csv") as temporary:
-            temporary.write_bytes((folder / "issues.csv").read_bytes())
-        say(f"issues.csv had been edited. It is kept as {kept}.")

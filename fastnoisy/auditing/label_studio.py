@@ -1,19 +1,39 @@
 """Suspects as Label Studio tasks, and its JSON export as decisions."""
 
+import json
 from collections.abc import Iterator
 from typing import Any
 from xml.sax.saxutils import quoteattr
 
 from fastnoisy.errors import FastnoisyError
+from fastnoisy.ownership import peek
+from fastnoisy.urls import Place
 
 _DROP = "drop"
+_CONFIG_START = (
+    '<View>\n  <Image name="image" value="$image"/>\n  <Text name="given" value="Given label: $given_label"/>\n'
+)
+
+
+def is_config(path: Place) -> bool:
+    return peek(path).startswith(_CONFIG_START.encode())
+
+
+def is_tasks(path: Place) -> bool:
+    """Return whether a file holds an audit's tasks, with nobody's annotations."""
+    try:
+        return peek(path, 1) == b"[" and all(
+            entry.keys() == {"data", "predictions"} and entry["predictions"][0]["model_version"] == "fastnoisy"
+            for entry in json.loads(path.read_bytes())
+        )
+    except (AttributeError, LookupError, TypeError, json.JSONDecodeError, UnicodeError):
+        return False
 
 
 def labelling_config(classes: list[str]) -> str:
     choices = "".join(f"    <Choice value={quoteattr(name)}/>\n" for name in classes)
     return (
-        '<View>\n  <Image name="image" value="$image"/>\n  <Text name="given" value="Given label: $given_label"/>\n'
-        f'  <Choices name="label" toName="image" choice="single">\n{choices}  </Choices>\n'
+        f'{_CONFIG_START}  <Choices name="label" toName="image" choice="single">\n{choices}  </Choices>\n'
         f'  <Choices name="action" toName="image" choice="multiple"><Choice value="{_DROP}"/></Choices>\n</View>\n'
     )
 
@@ -22,21 +42,22 @@ def task(suspect: dict[str, Any]) -> dict[str, Any]:
     """The suggestion is a prediction. It becomes a decision only when someone submits it."""
     result = {"from_name": "label", "to_name": "image", "type": "choices", "value": {"choices": [suspect["suggested"]]}}
     return {
-        "data": {"image": suspect["image"], "path": suspect["path"], "given_label": suspect["given"]},
+        "data": {name: suspect[name] for name in ("image", "path", "image_id")} | {"given_label": suspect["given"]},
         "predictions": [{"model_version": "fastnoisy", "score": suspect["probability"], "result": [result]}],
     }
 
 
-def decisions(tasks: Any, source: object) -> Iterator[tuple[str, str, str, str]]:
-    """Yield (where, path, action, label) for each annotation of a JSON or JSON-MIN export."""
+def decisions(tasks: Any, source: object) -> Iterator[tuple[str, str, str, str, str]]:
+    """Yield (where, path, action, label, image_id) for each annotation of a JSON or JSON-MIN export."""
     try:
         for number, entry in enumerate(tasks, 1):
             for answers in _answers(entry):
                 where, path = f"task {number}", str(entry.get("data", entry)["path"])
+                image_id = str(entry.get("data", entry).get("image_id") or "")
                 if _DROP in answers.get("action", ()):
-                    yield where, path, _DROP, ""
+                    yield where, path, _DROP, "", image_id
                 else:
-                    yield from ((where, path, "relabel", str(label)) for label in answers.get("label", ()))
+                    yield from ((where, path, "relabel", str(label), image_id) for label in answers.get("label", ()))
     except (AttributeError, KeyError, TypeError):
         raise FastnoisyError(
             f"{source} is not Label Studio's JSON export of an audit's tasks: a list, with a `path` in each one's data."

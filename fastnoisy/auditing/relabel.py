@@ -1,7 +1,5 @@
 """`fastnoisy relabel`: taking a reviewer's decisions in, as a new label version."""
 
-import json
-from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -9,10 +7,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fastnoisy.auditing import label_studio
+from fastnoisy.auditing.decisions import ASK_FOR_ACTIONS, NOTHING_APPLIED, Decision, image_ids, read_decisions
+from fastnoisy.console import say
 from fastnoisy.errors import FastnoisyError, unknown
 from fastnoisy.locks import exclusive
-from fastnoisy.records import open_text, read_records
 from fastnoisy.shards import versions
 from fastnoisy.shards.dataset import Dataset
 from fastnoisy.shards.format import ABSENT, read_manifest
@@ -21,24 +19,26 @@ from fastnoisy.spreadsheets import from_text
 from fastnoisy.urls import PathLike, Place, locate
 
 ACTIONS = ("accept", "relabel", "drop")
-_NOTHING = "Nothing was applied."
-
-Decisions = Iterator[tuple[object, str, str, str]]
 
 
 def relabel(
-    data: PathLike, file: PathLike | None = None, *, undo: bool = False, use: int | None = None
+    data: PathLike, file: PathLike | None = None, *, undo: bool = False, use: int | None = None, overrule: bool = False
 ) -> dict[str, Any]:
-    """Apply the decisions in `file`, go back one version, or make the version `use` current. Return the versions."""
+    """Apply the decisions in `file`, go back one version, or make the version `use` current. Return the versions.
+
+    With `overrule`, decisions that later ones have replaced are applied too.
+    """
     folder = locate(data)
     read_manifest(folder)
     if (changes := (file is not None) + undo + (use is not None)) > 1:
         raise FastnoisyError("Give one of FILE, --undo and --use.")
+    if overrule and file is None:
+        raise FastnoisyError("--overrule needs a FILE of decisions.")
     if changes:
         with exclusive(folder):
             history = versions.read_history(folder)
             if file is not None:
-                _apply(Dataset(folder), locate(file))
+                _apply(Dataset(folder), locate(file), overrule)
             elif use is not None:
                 versions.make_current(folder, use)
             elif history["current"]:
@@ -48,46 +48,107 @@ def relabel(
     return versions.read_history(folder)
 
 
-def _apply(dataset: Dataset, file: Place) -> None:
-    if not file.is_file():
-        raise FastnoisyError(f"The file of decisions {file} does not exist.")
-    rows = list(_from_json(file) if file.name.casefold().endswith(".json") else _from_table(file))
-    if not rows:
-        raise FastnoisyError(f"{file} holds no decision. Fill in its `action` or `label` column.")
-    places, paths, actions, names = zip(*rows, strict=True)
-    del rows
+def _apply(dataset: Dataset, file: Place, overrule: bool) -> None:
+    ids, labels, times = _resolve(dataset, file)
+    _, reviewed, current = versions.decisions(dataset.folder, None)
+    is_reviewed = np.isin(ids, reviewed)
+    is_same = is_reviewed.copy()
+    is_same[is_reviewed] = current[np.searchsorted(reviewed, ids[is_reviewed])] == labels[is_reviewed]
+    is_outdated = np.zeros(len(ids), bool)
+    if not overrule:
+        rows = np.flatnonzero(is_reviewed & ~is_same)
+        past = versions.past_decisions(dataset.folder, ids[rows])
+        is_outdated[rows] = [_is_outdated(labels[row], times[row], past[ids[row]]) for row in rows]
+    is_new = ~is_same & ~is_outdated
+    if is_same.any():
+        say(f"{is_same.sum():,} of the decisions in {file} were applied already.")
+    if is_outdated.any():
+        message = (
+            f"{is_outdated.sum():,} of the decisions in {file} would undo later corrections, such as that of "
+            f"{dataset.keys(ids[is_outdated][:1])[0]!r}, and are left out. To go back to them, add --overrule."
+        )
+        if not is_new.any():
+            raise FastnoisyError(f"{message} {NOTHING_APPLIED}")
+        say(message)
+    if not is_new.any():
+        return
+    ids, labels, verified = ids[is_new], labels[is_new], dataset.labels.verified[ids[is_new]]
+    dropped, accepted = int((labels == ABSENT).sum()), int(((labels == _own(dataset, ids)) & (labels != ABSENT)).sum())
+    counts = {"accepted": accepted, "relabelled": len(ids) - accepted - dropped, "dropped": dropped}
+    versions.add_version(dataset.folder, ids, labels, {"source": file.name, **counts}, 0 if overrule else times[is_new])
+    if replaced := int((is_reviewed[is_new] | ((verified != ABSENT) & (verified != labels))).sum()):
+        say(f"{replaced:,} of the decisions replace a verified label or an earlier decision.")
 
-    def where(row: int) -> str:
-        return f"line {places[row]}" if isinstance(places[row], int) else str(places[row])
+
+def _is_outdated(label: int, time: int, past: list[tuple[int, int]]) -> bool:
+    """Judge a decision that differs from the one in force. With no time, it is old if it has been applied before."""
+    if not time:
+        return any(label == earlier for earlier, _ in past)
+    return time < past[0][1] or (label, time) in past  # a browser's clock may be ahead
+
+
+def _own(dataset: Dataset, ids: np.ndarray) -> np.ndarray:
+    """Return the labels that `accept` keeps."""
+    given = dataset.labels.given[ids]
+    return np.where(given != ABSENT, given, dataset.labels.verified[ids])
+
+
+def _resolve(dataset: Dataset, file: Place) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return the ids that the file decides on, each once, with their labels (ABSENT to drop) and times."""
+    rows = read_decisions(file)
 
     def refuse(row: Any, fault: object) -> FastnoisyError:
-        return FastnoisyError(f"{file}, {where(row)}: {fault} {_NOTHING}")
+        return FastnoisyError(f"{file}, {rows[row].where}: {fault} {NOTHING_APPLIED}")
 
-    ids = _find(dataset, paths)
+    ids = _find(dataset, [row.path for row in rows])
     if len(missing := np.flatnonzero(ids == ABSENT)):
         more = f" {len(missing) - 1} more paths are unknown too." if len(missing) > 1 else ""
-        raise refuse(missing[0], f"{dataset.folder} has no sample {paths[missing[0]]!r}.{more}")
-    own = np.where(dataset.labels.given != ABSENT, dataset.labels.given, dataset.labels.verified)[ids]
+        raise refuse(missing[0], f"{dataset.folder} has no sample {rows[missing[0]].path!r}.{more}")
+    tied = [number for number, row in enumerate(rows) if row.image_id]
+    for number, image_id in zip(tied, image_ids(dataset, ids[tied]), strict=True):
+        if rows[number].image_id.casefold() != image_id:
+            raise refuse(
+                number,
+                f"{rows[number].path!r} is another image in {dataset.folder}, so these are another data set's "
+                "decisions. If it is the same picture at another size, delete the `image_id` column.",
+            )
+    own = _own(dataset, ids)
     resolve, meanings = partial(_meaning, {name: n for n, name in enumerate(dataset.classes)}), {}
     labels = np.empty(len(ids), np.int32)
-    for row, pair in enumerate(zip(actions, names, strict=True)):
-        if pair not in meanings:
+    for number, row in enumerate(rows):
+        if (pair := (row.action, row.label)) not in meanings:
             try:
                 meanings[pair] = resolve(*pair)
             except FastnoisyError as error:
-                raise refuse(row, error) from None
+                raise refuse(number, error) from None
         accepts, label = meanings[pair]
-        if accepts and label not in (ABSENT, own[row]):
-            raise refuse(row, f"`accept` keeps the given label, which is not {pair[1]!r}. Write `relabel`.")
-        labels[row] = own[row] if accepts else label
-    unique, firsts, inverse = np.unique(ids, return_index=True, return_inverse=True)
-    if len(clashes := np.flatnonzero(labels != labels[firsts][inverse])):
-        row = clashes[0]
-        raise refuse(row, f"{paths[row]!r} has another decision on {where(firsts[inverse[row]])}. Keep one.")
-    labels, own = labels[firsts], own[firsts]
-    dropped, accepted = int((labels == ABSENT).sum()), int((labels == own).sum())
-    counts = {"accepted": accepted, "relabelled": len(unique) - accepted - dropped, "dropped": dropped}
-    versions.add_version(dataset.folder, unique, labels, {"source": file.name, **counts})
+        if accepts and label not in (ABSENT, own[number]):
+            raise refuse(number, f"`accept` keeps the given label, which is not {row.label!r}. Write `relabel`.")
+        labels[number] = own[number] if accepts else label
+    deciding = _deciding_rows(dataset, file, rows, labels == own)
+    _, firsts, inverse = np.unique(ids[deciding], return_index=True, return_inverse=True)
+    firsts = deciding[firsts]
+    if len(clashes := np.flatnonzero(labels[deciding] != labels[firsts][inverse])):
+        later, first = deciding[clashes[0]], firsts[inverse[clashes[0]]]
+        raise refuse(later, f"{rows[later].path!r} has another decision on {rows[first].where}. Keep one.")
+    return ids[firsts], labels[firsts], np.array([rows[number].time for number in firsts], np.int64)
+
+
+def _deciding_rows(dataset: Dataset, file: Place, rows: list[Decision], repeats: np.ndarray) -> np.ndarray:
+    """Return the rows with an action, and those whose label differs from the given one."""
+    has_action = np.array([bool(row.action) for row in rows])
+    deciding = np.flatnonzero(has_action | ~repeats)
+    # Noise that `shard` has added makes the source's labels differ from the given ones, with no edit.
+    has_added_noise = dataset.manifest["settings"].get("noise") is not None
+    is_source = has_added_noise and not has_action.any() and len(rows) >= len(dataset)
+    if is_source or not len(deciding):
+        raise FastnoisyError(
+            f"{file} repeats the labels that {dataset.folder} was made from, which are no decisions. "
+            f"{ASK_FOR_ACTIONS} {NOTHING_APPLIED}"
+        )
+    if passed_over := len(rows) - len(deciding):
+        say(f"{passed_over:,} rows repeat the given label and have no action, so they verify nothing.")
+    return deciding
 
 
 def _meaning(numbers: dict[str, int], action: str, name: str) -> tuple[bool, int]:
@@ -106,7 +167,7 @@ def _meaning(numbers: dict[str, int], action: str, name: str) -> tuple[bool, int
     raise unknown("class", name, numbers)
 
 
-def _find(dataset: Dataset, paths: tuple[str, ...]) -> np.ndarray:
+def _find(dataset: Dataset, paths: list[str]) -> np.ndarray:
     """Return each path's id, or ABSENT. A path that is not there as it stands may be escaped, or from Windows."""
     keys = dataset.table("key")["key"]
 
@@ -118,25 +179,3 @@ def _find(dataset: Dataset, paths: tuple[str, ...]) -> np.ndarray:
         if len(missing := np.flatnonzero(ids == ABSENT)):
             ids[missing] = look_up([spell(paths[row]) for row in missing])
     return ids
-
-
-def _from_table(file: Place) -> Decisions:
-    def choose(names: list[str]) -> list[str]:
-        if not {"action", "label"} & set(names):
-            raise FastnoisyError(
-                f"{file} has neither an `action` nor a `label` column. An audit's suggestions are no decisions: "
-                f"review them on its page, or add a `label` column to the rows that you have checked. {_NOTHING}"
-            )
-        return ["path", "action", "label"]
-
-    return ((line, *cells) for line, cells in read_records(file, choose) if cells[1] or cells[2])  # type: ignore[misc]
-
-
-def _from_json(file: Place) -> Decisions:
-    with open_text(file) as text:
-        content = text.read()
-    try:
-        tasks = json.loads(content)
-    except (ValueError, RecursionError) as error:
-        raise FastnoisyError(f"{file} is not valid JSON: {error}. {_NOTHING}") from None
-    return label_studio.decisions(tasks, file)

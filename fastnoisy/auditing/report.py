@@ -8,6 +8,7 @@ import numpy as np
 from PIL import Image
 
 from fastnoisy.auditing import label_studio
+from fastnoisy.auditing.decisions import image_ids
 from fastnoisy.auditing.ranking import Ranking
 from fastnoisy.files import atomic, write_json, write_text
 from fastnoisy.reports.confusion import confusion_view
@@ -92,5 +93,8 @@ def _show(dataset: Dataset, ids: np.ndarray) -> list[dict[str, Any]]:
         image.convert("RGB").save(encoded := io.BytesIO(), "JPEG", quality=80 if max(image.size) > 64 else 95)
         return data_url(encoded.getvalue(), "image/jpeg")
 
-    columns = dataset.keys(ids), concurrently(thumbnail, ids.tolist()), dataset.labels.best()[ids]
-    return [{"path": key, "image": url, "label": dataset.classes[n]} for key, url, n in zip(*columns, strict=True)]
+    columns = dataset.keys(ids), concurrently(thumbnail, ids.tolist()), image_ids(dataset, ids)
+    return [
+        {"path": key, "image": url, "image_id": image_id, "label": dataset.classes[label]}
+        for key, url, image_id, label in zip(*columns, dataset.labels.best()[ids], strict=True)
+    ]

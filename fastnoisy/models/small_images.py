@@ -2,18 +2,28 @@
 
 from typing import Any
 
-from timm.models import register_model
+from timm.models import build_model_with_cfg, register_model
 from torch import nn
+
+_PREPROCESSING = {"input_size": (3, 32, 32), "mean": (0.5,) * 3, "std": (0.5,) * 3}
 
 
 class SmallCnn(nn.Sequential):
-    pretrained_cfg = {"input_size": (3, 32, 32), "mean": (0.5,) * 3, "std": (0.5,) * 3}  # noqa: RUF012
-
-    def __init__(self, layers: list[nn.Module], features: int, num_classes: int, pretrained: bool) -> None:
-        if pretrained:
-            raise RuntimeError("it has no pretrained weights")
+    def __init__(self, layers: list[nn.Module], features: int, num_classes: int = 1000, **_: Any) -> None:
         super().__init__(*layers, nn.Linear(features, num_classes) if num_classes else nn.Identity())
         self.num_features = features
+        self.num_classes = num_classes
+
+
+def _build(name: str, layers: list[nn.Module], features: int, pretrained: bool, options: dict[str, Any]) -> SmallCnn:
+    """For an exported folder, timm passes a `pretrained_cfg` with the preprocessing and the weights' place."""
+    exported = options.pop("pretrained_cfg", None)
+    if pretrained and not exported:
+        raise RuntimeError("it has no pretrained weights")
+    config = _PREPROCESSING | {"first_conv": "0", "classifier": str(len(layers))} | (exported or {})
+    return build_model_with_cfg(
+        SmallCnn, name, pretrained, pretrained_cfg=config, layers=layers, features=features, **options
+    )
 
 
 def _convolution(before: int, after: int, *, stride: int = 1, padding: int = 1, leaky: bool = False) -> list[nn.Module]:
@@ -22,26 +32,26 @@ def _convolution(before: int, after: int, *, stride: int = 1, padding: int = 1, 
 
 
 @register_model
-def small_cnn(pretrained: bool = False, num_classes: int = 1000, **_: Any) -> SmallCnn:
+def small_cnn(pretrained: bool = False, **options: Any) -> SmallCnn:
     """Four convolutions."""
     layers: list[nn.Module] = []
     for before, after, stride in ((3, 32, 1), (32, 64, 2), (64, 64, 1), (64, 128, 2)):
         layers += _convolution(before, after, stride=stride)
-    return SmallCnn([*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten()], 128, num_classes, pretrained)
+    return _build("small_cnn", [*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten()], 128, pretrained, options)
 
 
 @register_model
-def expertnet_cnn(pretrained: bool = False, num_classes: int = 1000, **_: Any) -> SmallCnn:
+def expertnet_cnn(pretrained: bool = False, **options: Any) -> SmallCnn:
     """ExpertNet's 12-layer Amateur: three blocks of two convolutions and a pool, then 256 units."""
     layers: list[nn.Module] = []
     for before, after in ((3, 64), (64, 128), (128, 196)):
         layers += [*_convolution(before, after), *_convolution(after, after), nn.MaxPool2d(2)]
     dense = [nn.Linear(196 * 16, 256, bias=False), nn.BatchNorm1d(256), nn.ReLU(inplace=True)]
-    return SmallCnn([*layers, nn.AdaptiveAvgPool2d(4), nn.Flatten(), *dense], 256, num_classes, pretrained)
+    return _build("expertnet_cnn", [*layers, nn.AdaptiveAvgPool2d(4), nn.Flatten(), *dense], 256, pretrained, options)
 
 
 @register_model
-def dat_cnn(pretrained: bool = False, num_classes: int = 1000, **_: Any) -> SmallCnn:
+def dat_cnn(pretrained: bool = False, **options: Any) -> SmallCnn:
     """DAT's generator, Co-teaching's nine convolutions. It needs 28 pixels or more."""
     layers: list[nn.Module] = []
     for before, after in ((3, 128), (128, 256)):
@@ -50,4 +60,4 @@ def dat_cnn(pretrained: bool = False, num_classes: int = 1000, **_: Any) -> Smal
         layers += [nn.MaxPool2d(2), nn.Dropout2d(0.25)]
     for before, after in ((256, 512), (512, 256), (256, 128)):
         layers += _convolution(before, after, padding=0, leaky=True)
-    return SmallCnn([*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten()], 128, num_classes, pretrained)
+    return _build("dat_cnn", [*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten()], 128, pretrained, options)

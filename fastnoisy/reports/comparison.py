@@ -9,9 +9,10 @@ import torch
 from fastnoisy.errors import FastnoisyError
 from fastnoisy.files import read_json, read_json_lines
 from fastnoisy.hashing import shuffled
+from fastnoisy.ownership import single_file
 from fastnoisy.reports import plots
 from fastnoisy.reports.confusion import confusion_view
-from fastnoisy.reports.pages import write_page
+from fastnoisy.reports.pages import is_page, write_page
 from fastnoisy.settings import defining
 from fastnoisy.shards.dataset import Dataset
 from fastnoisy.shards.format import ABSENT
@@ -30,6 +31,8 @@ def compare(*runs: PathLike, out: PathLike = "compare.html") -> dict[str, Any]:
     folders = list({str(folder.path.resolve()): folder for folder in map(RunFolder, runs)}.values())
     if not folders:
         raise FastnoisyError("Name the runs to compare.")
+    target = locate(out)
+    output = single_file(target, "compare", lambda path: is_page(path, "Comparison of runs"))
     groups: dict[tuple, list[RunFolder]] = {}
     for folder in folders:
         record = folder.read_record()
@@ -54,7 +57,8 @@ def compare(*runs: PathLike, out: PathLike = "compare.html") -> dict[str, Any]:
         for g in groups.values()
     ]
     page = {"split": split, "rows": list(zip(rows, details, strict=True)), "curves": plots.learning_curves(curves)}
-    write_page(locate(out), "compare.html", **page, feature_colours=plots.FEATURE_COLOURS)
+    with output.replacing([target.name]) as stage:
+        write_page(stage / target.name, "compare.html", **page, feature_colours=plots.FEATURE_COLOURS)
     return {"split": split, "rows": rows, "page": str(out)}
 
 

@@ -6,7 +6,16 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from fastnoisy.files import write_text
+from fastnoisy.ownership import peek
 from fastnoisy.urls import Place
+
+_POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'; script-src 'unsafe-inline'"
+
+
+def is_page(path: Place, title: str) -> bool:
+    """Return whether a file starts as base.html does with this title."""
+    start = peek(path)
+    return start.startswith(b"<!doctype html>\n") and f'content="{_POLICY}">\n<title>{title}</title>'.encode() in start
 
 
 def write_page(path: Place, template: str, **values: Any) -> None:
@@ -15,7 +24,6 @@ def write_page(path: Place, template: str, **values: Any) -> None:
     )
     environment.filters["percent"] = lambda value: "-" if value is None else f"{value:.1%}"
     environment.filters["count"] = "{:,}".format
-    path.parent.mkdir(parents=True, exist_ok=True)
     write_text(path, environment.get_template(template).render(**values))
 
 

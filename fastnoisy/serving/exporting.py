@@ -5,6 +5,7 @@ import sys
 import warnings
 from contextlib import redirect_stdout
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import timm
@@ -12,8 +13,10 @@ import torch
 from torch import nn
 
 from fastnoisy.errors import FastnoisyError
-from fastnoisy.files import atomic, entries, read_json, write_json
+from fastnoisy.files import local_copy, write_json
+from fastnoisy.locks import exclusive
 from fastnoisy.models.classifier import Head
+from fastnoisy.ownership import Output, peek, peek_json
 from fastnoisy.training.checkpoints import copied, write_tensors
 from fastnoisy.training.trained import Trained
 from fastnoisy.urls import PathLike, Place, locate
@@ -26,23 +29,43 @@ def export(run: PathLike, out: PathLike, *, onnx: bool = False, checkpoint: str 
     folder = locate(out)
     if onnx and find_spec("onnxscript") is None:
         raise FastnoisyError("--onnx needs onnx and onnxscript. Install fastnoisy's `onnx` extra.")
-    _refuse_occupied(folder)
+    output = Output(folder, "export", _recognise)
+    names = [_WEIGHTS, _ONNX, _CONFIG] if onnx else [_WEIGHTS, _CONFIG]
+    output.check(names)
     trained = Trained.load(run, checkpoint)
     config = _config(trained)
     model = _timm_model(trained, config)
-    folder.mkdir(parents=True, exist_ok=True)
-    write_json(folder / _CONFIG, config)
-    (folder / _ONNX).unlink(missing_ok=True)  # an earlier export's
-    write_tensors(folder / _WEIGHTS, copied(model.state_dict()), {})
-    if onnx:
-        _write_onnx(folder / _ONNX, model, trained.position.image_size)
+    with exclusive(folder), output.replacing(names) as stage:
+        write_json(stage / _CONFIG, config)
+        write_tensors(stage / _WEIGHTS, copied(model.state_dict()), {})
+        if onnx:
+            _write_onnx(stage / _ONNX, model, trained.position.image_size)
     return config
 
 
-def _refuse_occupied(folder: Place) -> None:
-    taken = entries(folder).keys() & {_CONFIG, _WEIGHTS, _ONNX}
-    if folder.is_file() or (taken and not (_CONFIG in taken and "fastnoisy" in read_json(folder / _CONFIG))):
-        raise FastnoisyError(f"{folder} has files that an export would overwrite. Choose another folder.")
+def _recognise(folder: Place) -> list[str]:
+    config = peek_json(folder / _CONFIG)
+    mark = config.get("fastnoisy")
+    if not ("pretrained_cfg" in config and isinstance(mark, dict) and mark.keys() >= {"method", "epoch"}):
+        return []
+    marks = {
+        _CONFIG: True,
+        _WEIGHTS: peek(folder / _WEIGHTS)[8:].startswith(b'{"__metadata__":{"format":"pt"},'),  # a run's have more
+        _ONNX: _is_our_graph(folder / _ONNX),
+    }
+    return [name for name, is_marked in marks.items() if is_marked]
+
+
+def _is_our_graph(path: Place) -> bool:
+    if b"pytorch" not in peek(path, 16):  # the producer's name comes first
+        return False
+    if find_spec("onnx") is None:
+        raise FastnoisyError(f"{path} may be an earlier export's. Move it away, or install fastnoisy's `onnx` extra.")
+    import onnx
+
+    with local_copy(path) as local:
+        graph = onnx.load(local, load_external_data=False).graph
+    return [value.name for value in (*graph.input, *graph.output)] == ["images", "logits"]
 
 
 def _config(trained: Trained) -> dict[str, Any]:
@@ -98,9 +121,9 @@ def _timm_model(trained: Trained, config: dict[str, Any]) -> nn.Module:
     return model
 
 
-def _write_onnx(path: Place, model: nn.Module, size: int) -> None:
+def _write_onnx(path: Path, model: nn.Module, size: int) -> None:
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-    with atomic(path) as temporary, redirect_stdout(sys.stderr), warnings.catch_warnings(action="ignore"):
+    with redirect_stdout(sys.stderr), warnings.catch_warnings(action="ignore"):
         program = torch.onnx.export(
             model,
             (torch.zeros(2, 3, size, size),),
@@ -111,4 +134,4 @@ def _write_onnx(path: Place, model: nn.Module, size: int) -> None:
             verbose=False,
         )
         assert program is not None
-        temporary.write_bytes(program.model_proto.SerializeToString())
+        path.write_bytes(program.model_proto.SerializeToString())

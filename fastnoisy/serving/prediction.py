@@ -1,5 +1,6 @@
 """`fastnoisy predict`: classes and probabilities for files, folders, tables and shards."""
 
+import re
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
@@ -11,27 +12,36 @@ import numpy as np
 import torch
 
 from fastnoisy.errors import FastnoisyError, unknown
-from fastnoisy.files import atomic
 from fastnoisy.loading.images import ImageList
 from fastnoisy.loading.order import centre_plan
 from fastnoisy.loading.torchvision_decoder import TorchvisionDecoder
+from fastnoisy.ownership import Output, peek, single_file
 from fastnoisy.processes import usable_cores
 from fastnoisy.serving.inputs import Item, list_inputs
 from fastnoisy.shards.images import StoredImage, UnusableImageError, prepare_image
 from fastnoisy.spreadsheets import write_rows
 from fastnoisy.training.hardware import keep_freed_memory
 from fastnoisy.training.trained import Trained, pixels_of
-from fastnoisy.urls import PathLike, locate
+from fastnoisy.urls import PathLike, Place, locate
 
 _TOP = 5
 _BATCH = 64
+_HEADER = re.compile(rb"(\xef\xbb\xbf)?path,label,probability,given_label_used,error[,\r\n]")
 
 
 def predict(
-    run: PathLike, inputs: PathLike | Sequence[PathLike], *, out: PathLike | None = None, checkpoint: str = "best"
+    run: PathLike,
+    inputs: PathLike | Sequence[PathLike],
+    *,
+    out: PathLike | None = None,
+    checkpoint: str = "best",
+    use_given_label: bool = False,
 ) -> list[dict[str, Any]]:
-    """Return a row for each image, and write them to the CSV file `out` if there is one."""
-    rows = list((predictor := Predictor.load(run, inputs, checkpoint, out)).rows())
+    """Return a row for each image, and write them to the CSV file `out` if there is one.
+
+    A prediction comes from the image alone. With `use_given_label`, a table's or data set's label goes into it too.
+    """
+    rows = list((predictor := Predictor.load(run, inputs, checkpoint, out, use_given_label)).rows())
     if out is not None:
         predictor.write(iter(rows), out)
     return rows
@@ -44,18 +54,30 @@ class Predictor:
 
     @classmethod
     def load(
-        cls, run: PathLike, inputs: PathLike | Sequence[PathLike], checkpoint: str, out: PathLike | None
+        cls,
+        run: PathLike,
+        inputs: PathLike | Sequence[PathLike],
+        checkpoint: str,
+        out: PathLike | None,
+        use_given_label: bool = False,
     ) -> "Predictor":
         places = [locate(place) for place in (inputs if isinstance(inputs, list | tuple) else [inputs])]  # type: ignore[arg-type]
         if out is not None and locate(out).resolve() in [place.resolve() for place in places]:
             raise FastnoisyError(f"{out} is an input too. Choose another --out.")
+        if out is not None:
+            _output(locate(out))
         trained, items = Trained.load(run, checkpoint), [item for place in places for item in list_inputs(place)]
         if trained.cluster.size > 1:
             raise FastnoisyError("`predict` runs in one process. Start it without torchrun.")
+        if not use_given_label:
+            return cls(trained, [item._replace(given=None) for item in items])
+        if not trained.method.reads_given_label:
+            method = trained.method.settings.method
+            raise FastnoisyError(f"A run of {method} predicts from the image alone. Leave out --use-given-label.")
+        if all(item.given is None for item in items):
+            raise FastnoisyError("--use-given-label needs given labels: a data set, or a table with a `label` column.")
         known = {None, *trained.classes}
-        if trained.method.reads_given_label and (
-            odd := next((item for item in items if item.given not in known), None)
-        ):
+        if odd := next((item for item in items if item.given not in known), None):
             raise FastnoisyError(f"The given label of {odd.path}: {unknown('class', odd.given or '', trained.classes)}")
         return cls(trained, items)
 
@@ -74,10 +96,10 @@ class Predictor:
         if out is None:
             emit(sys.stdout)
             return
-        locate(out).parent.mkdir(parents=True, exist_ok=True)
+        path = locate(out)
         with (
-            atomic(locate(out)) as temporary,
-            temporary.open("w", encoding="utf-8", newline="") as file,
+            _output(path).replacing([path.name]) as stage,
+            (stage / path.name).open("w", encoding="utf-8", newline="") as file,
         ):
             emit(file)
 
@@ -117,6 +139,10 @@ class Predictor:
                 suffix = f"_{rank}" if rank > 1 else ""
                 rows[-1] |= {f"label{suffix}": trained.classes[label], f"probability{suffix}": round(probability, 6)}
         return rows
+
+
+def _output(path: Place) -> Output:
+    return single_file(path, "predict", lambda file: bool(_HEADER.match(peek(file))), may_hold_edits=True)
 
 
 def _prepare(item: Item) -> StoredImage | str:

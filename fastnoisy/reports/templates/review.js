@@ -28,7 +28,8 @@ function go(number, scroll = true) {
 }
 
 function record(number, decision) {
-  if (decision) decisions.set(PATHS[number], decision);
+  // The image and the time let `fastnoisy relabel` tell another data set's decisions, and outdated ones.
+  if (decision) decisions.set(PATHS[number], [decision[0], decision[1], IMAGE_IDS[number], `t${Date.now()}`]);
   else decisions.delete(PATHS[number]);
   isSaved = false;
   try {
@@ -59,7 +60,7 @@ function save() {
   const cell = (text) => `"${(/^'*\s*[=+\-@\t\r]/.test(text) ? "'" + text : text).replaceAll('"', '""')}"`;
   const lines = [...decisions].map(([path, decision]) => [path, ...decision].map(cell).join(",") + "\n");
   const link = document.createElement("a");
-  link.href = URL.createObjectURL(new Blob(["\ufeffpath,action,label\n", ...lines], { type: "text/csv" }));
+  link.href = URL.createObjectURL(new Blob(["\ufeffpath,action,label,image_id,decided\n", ...lines], { type: "text/csv" }));
   link.download = "decisions.csv";
   link.click();
   isSaved = true;
