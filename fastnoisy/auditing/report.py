@@ -87,7 +87,7 @@ def write_report(
 
 def _show(dataset: Dataset, ids: np.ndarray) -> list[dict[str, Any]]:
     def thumbnail(sample: int) -> str:
-        image = Image.open(io.BytesIO(dataset.read(sample).data))
+        image: Image.Image = Image.open(io.BytesIO(dataset.read(sample).data))
         image.draft(None, (_THUMBNAIL, _THUMBNAIL))  # a JPEG decodes faster at a smaller scale
         image = shrunk(image, _THUMBNAIL)
         image.convert("RGB").save(encoded := io.BytesIO(), "JPEG", quality=80 if max(image.size) > 64 else 95)
