@@ -33,6 +33,7 @@ PLAIN = {
     "quick_gelu": lambda: vit(act_layer="quick_gelu"),
     "tanh_gelu": lambda: vit(act_layer="gelu_tanh"),
     "qk_norm": lambda: vit(qk_norm=True),
+    "rms_norm": lambda: vit(norm_layer="rmsnorm"),
     "attention_pool": lambda: vit(global_pool="map"),
     "convnext": lambda: timm.create_model("test_convnext", num_classes=0),
 }

@@ -1,6 +1,8 @@
 """The inference pass against timm's plain pass."""
 
 import copy
+import math
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -13,6 +15,7 @@ from inference_models import FOLDED, PLAIN, build, images
 from fastnoisy.models.backbone import Backbone
 from fastnoisy.models.inference import InferencePass, layers, streams
 from fastnoisy.models.inference.resnet import FoldedResNet, max_pool
+from fastnoisy.models.inference.vit import attend_by_products
 
 TOLERANCE = {torch.float32: 1e-5, torch.bfloat16: 0.03}
 
@@ -86,6 +89,14 @@ def test_max_pool(height, width, dtype):
     assert torch.equal(max_pool(x), torch.nn.functional.max_pool2d(x, 3, 2, 1))
 
 
+@given(st.integers(1, 9), st.integers(-300, 300))
+def test_attention_with_scores_of_any_size(tokens, offset):
+    queries, keys, values = torch.randn(3, 2, tokens, 8)
+    queries[0, 0, 0], keys[0, :, 0] = offset, 1
+    expected = torch.nn.functional.scaled_dot_product_attention(queries, keys, values, scale=math.log(2))
+    assert relative_error(attend_by_products(queries, keys, values), expected) < 1e-4
+
+
 @pytest.mark.parametrize(("fault", "message"), [(lambda x: -x, "are off by"), (lambda x: x.view(7), "is invalid")])
 def test_a_faulty_pass_gives_way_to_the_plain_one(fault, message, monkeypatch, capsys):
     right = FoldedResNet.__call__
@@ -101,3 +112,12 @@ def test_a_diverged_model_stays_visible():
     net = build("basic")
     net.layer2[0].bn1.running_var.fill_(torch.nan)
     assert InferencePass(net, torch.float32)(images(2)).isnan().all()
+
+
+@pytest.mark.parametrize("name", ["basic", "squeezed"])
+def test_its_memory_is_freed_without_the_garbage_collector(name):
+    network = InferencePass(build(name), torch.float32)
+    network(images(1))
+    alive = weakref.ref(network)
+    del network
+    assert alive() is None

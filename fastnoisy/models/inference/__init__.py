@@ -28,7 +28,8 @@ class InferencePass:
         self._partitioned = any(hasattr(parameter, "ds_id") for parameter in net.parameters())
         tensors = [] if self._partitioned else [*net.named_parameters(), *net.named_buffers()]
         self._weights = {name: tensor.detach().clone() for name, tensor in tensors}
-        self._network: Network | None = None
+        self._has_chosen = False
+        self._folded: Network | None = None
         self.backend: Backend | None = None
         """What runs the folded model, from the first batch on. None means timm's plain pass."""
 
@@ -36,30 +37,31 @@ class InferencePass:
     def __call__(self, images: torch.Tensor) -> torch.Tensor:
         images = images.to(self._dtype, memory_format=torch.channels_last)
         with torch.autocast(images.device.type, enabled=False):
-            if self._network is None:
-                self._network = self._choose(images)
-            return self._network(images)
+            if not self._has_chosen:
+                self._folded = self._fold(images)
+                self._has_chosen = True
+            return (self._folded or self._plain)(images)
 
     def _plain(self, images: torch.Tensor) -> torch.Tensor:
         autocast = torch.autocast(images.device.type, torch.bfloat16, self._dtype == torch.bfloat16)
         with _evaluating(self._net), autocast:
             return functional_call(self._net, self._weights, (images,)).float()
 
-    def _choose(self, images: torch.Tensor) -> Network:
+    def _fold(self, images: torch.Tensor) -> Network | None:
         form = next((form for form in (FoldedResNet, FoldedViT) if form.fits(self._net)), None)
         if form is None or self._partitioned:
-            return self._plain
+            return None
         # A GPU picks its kernels by the batch size. A CPU takes long over each image.
         sample = images if images.is_cuda else images[:1]
         expected = self._plain(sample)
         if not expected.isfinite().all():  # a fused ReLU may turn a diverged model's NaN into 0
-            return self._plain
+            return None
         for backend in backends_for(images.device, self._dtype):
             folded = form(self._net, self._weights, self._dtype, backend)
             if passes_check(f"The fast pass ({backend})", folded, sample, expected):
                 self.backend, self._weights = backend, {}
                 return Replayed(folded) if images.is_cuda else InStreams(folded)
-        return self._plain
+        return None
 
 
 @contextmanager

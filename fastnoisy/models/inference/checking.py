@@ -8,8 +8,8 @@ from fastnoisy.console import say
 
 Network = Callable[[torch.Tensor], torch.Tensor]
 
-_TOLERANCE = {torch.bfloat16: 0.15, torch.float32: 0.02}
-"""Of the features' norm. It leaves room for bf16's rounding, and for TF32's. A wrong layer is off by about 1."""
+_TOLERANCE = {torch.bfloat16: 0.4, torch.float32: 0.05}
+"""Of the features' norm. Rounding alone puts two bf16 ResNet50s up to 0.19 apart; TF32 has 3 more bits."""
 
 
 def passes_check(name: str, network: Network, images: torch.Tensor, expected: torch.Tensor) -> bool:

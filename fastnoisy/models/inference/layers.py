@@ -1,5 +1,6 @@
 """Convolutions and linear layers with fixed weights, which add a shortcut and apply an activation as they write."""
 
+from functools import lru_cache, partial
 from typing import Any, Literal
 
 import torch
@@ -48,7 +49,10 @@ class Convolution:
         self.stride = list(like.stride) if like else [1, 1]
         self.dilation = list(like.dilation) if like else [1, 1]
         self.groups = like.groups if like else 1
-        self._packed: dict[torch.Size, torch.Tensor] = {}
+        if backend == "oneDNN":
+            # Its layout of the weights depends on the input's shape, and a batch is split into parts of two sizes.
+            geometry = self.padding, self.stride, self.dilation, self.groups
+            self._packed = lru_cache(2)(partial(_pack, self.weight, geometry))
 
     def __call__(self, x: torch.Tensor, then: Activation = "none", onto: torch.Tensor | None = None) -> torch.Tensor:
         """Return `then(convolution(x) + onto)`. It may overwrite `onto`."""
@@ -63,9 +67,7 @@ class Convolution:
 
     def _onednn(self, x: torch.Tensor, then: Activation, onto: torch.Tensor | None) -> torch.Tensor:
         ops, geometry = torch.ops.mkldnn, (self.padding, self.stride, self.dilation, self.groups)
-        if x.shape not in self._packed:
-            self._packed[x.shape] = ops._reorder_convolution_weight(self.weight, *geometry, list(x.shape))
-        arguments = x, self._packed[x.shape], self.bias, *geometry
+        arguments = x, self._packed(x.shape), self.bias, *geometry
         if onto is None:
             return ops._convolution_pointwise.default(*arguments, then, [], "none")  # GELU with no approximation
         return ops._convolution_pointwise_.binary(
@@ -86,6 +88,10 @@ class Linear:
             return _finish(functional.linear(x, self.weight, self.bias), then, onto)
         image = self._convolution(_as_image(x), then, None if onto is None else _as_image(onto))
         return image.permute(0, 2, 3, 1).view(len(x), -1)
+
+
+def _pack(weight: torch.Tensor, geometry: tuple[Any, ...], shape: torch.Size) -> torch.Tensor:
+    return torch.ops.mkldnn._reorder_convolution_weight(weight, *geometry, list(shape))
 
 
 def _as_image(rows: torch.Tensor) -> torch.Tensor:

@@ -36,7 +36,7 @@ class FoldedResNet:
     def __init__(self, net: Any, tensors: dict[str, torch.Tensor], dtype: torch.dtype, backend: Backend) -> None:
         weights = Weights(net, tensors)
 
-        def fold(convolution: nn.Conv2d, norm: nn.BatchNorm2d) -> Convolution:
+        def fold(convolution: nn.Module, norm: Any) -> Convolution:
             weight, bias = weights.affine(convolution)
             gain, shift = weights.affine(norm)
             gain = gain * (weights.get(norm, "running_var") + norm.eps).rsqrt()

@@ -1,17 +1,20 @@
 """A plain ViT with its LayerNorms' weights and its LayerScales folded into the linear layers beside them."""
 
+import math
 from typing import Any
 
 import torch
-from timm.layers import LayerNorm, Mlp, PatchEmbed
+from timm.layers import DropPath, LayerNorm, Mlp, PatchEmbed
 from timm.models.vision_transformer import Block, VisionTransformer
 from torch import nn
 from torch.nn import functional
 
 from fastnoisy.models.inference.layers import Backend, Convolution, Linear, Weights
 
-_NORMS = (nn.LayerNorm, LayerNorm)
-_BLOCK_LAYERS = {"norm1", "attn.qkv", "attn.proj", "ls1", "norm2", "mlp.fc1", "mlp.fc2", "ls2"}
+_IDLE = (nn.Identity, nn.Dropout, DropPath)
+_LAYERS = {"norm1", "attn", "attn.qkv", "attn.proj", "ls1", "norm2", "mlp", "mlp.fc1", "mlp.act", "mlp.fc2", "ls2"}
+_SAFE_TOTAL = 2.0**64
+"""Sums of attention weights between its inverse and itself are far from bf16's limits of 2 to the power of +-126."""
 
 
 class FoldedViT:
@@ -23,7 +26,7 @@ class FoldedViT:
         if net.dynamic_img_size or net.patch_embed.dynamic_img_pad or net.global_pool not in ("token", "avg"):
             return False
         norms = net.norm_pre, net.norm, net.fc_norm
-        has_plain_norms = all(type(norm) in (*_NORMS, nn.Identity) for norm in norms)
+        has_plain_norms = all(type(norm) is nn.Identity or _is_layer_norm(norm) for norm in norms)
         return has_plain_norms and type(net.patch_embed.norm) is nn.Identity and all(map(_is_plain, net.blocks))
 
     def __init__(self, net: Any, tensors: dict[str, torch.Tensor], dtype: torch.dtype, backend: Backend) -> None:
@@ -51,9 +54,13 @@ class FoldedViT:
 def _is_plain(block: Any) -> bool:
     if type(block) is not Block or type(block.mlp) is not Mlp or type(block.attn).__name__ != "Attention":
         return False
-    layers = {name.rpartition(".")[0] for name, _ in block.named_parameters()}
+    layers = {name for name, layer in block.named_modules() if name and not isinstance(layer, _IDLE)}
     has_exact_gelu = type(block.mlp.act).__name__ == "GELU" and getattr(block.mlp.act, "approximate", "none") == "none"
-    return layers <= _BLOCK_LAYERS and has_exact_gelu and type(block.norm1) in _NORMS
+    return layers <= _LAYERS and has_exact_gelu and _is_layer_norm(block.norm1)
+
+
+def _is_layer_norm(norm: Any) -> bool:
+    return type(norm) in (nn.LayerNorm, LayerNorm) and norm.elementwise_affine
 
 
 def _tokens_without_patches(net: Any, weights: Weights, width: int) -> torch.Tensor:
@@ -92,8 +99,9 @@ class _Block:
 
         weight, bias = after_norm(block.norm1, block.attn.qkv)
         width = len(bias) // 3
-        weight[:width] *= block.attn.scale
-        bias[:width] *= block.attn.scale
+        to_base_2 = block.attn.scale / math.log(2)
+        weight[:width] *= to_base_2
+        bias[:width] *= to_base_2
         bias[width : 2 * width] = 0  # the keys' bias moves all of a query's scores alike, which only costs precision
         self.qkv = Linear(weight, bias.to(dtype), backend)
         self.project = before_scale(block.attn.proj, block.ls1)
@@ -101,7 +109,7 @@ class _Block:
         self.widen = Linear(weight, bias.to(dtype), backend)
         self.narrow = before_scale(block.mlp.fc2, block.ls2)
         self.heads, self.eps = block.attn.num_heads, block.norm1.eps
-        # Without AMX, the CPU's flash attention does not use the bf16 instructions, and takes 2.7 times as long.
+        # Without AMX, the CPU's flash attention does not use the bf16 instructions, and takes over three times as long.
         self.by_products = backend == "oneDNN" and dtype == torch.bfloat16 and not torch.cpu._is_amx_tile_supported()
 
     def __call__(self, x: torch.Tensor, *, class_token_only: bool) -> torch.Tensor:
@@ -113,12 +121,26 @@ class _Block:
         if class_token_only:
             x, queries = x[:, :1].contiguous(), queries[:, :, :1]
         if self.by_products:
-            mixed = (queries @ keys.mT).softmax(-1) @ values
+            mixed = attend_by_products(queries, keys, values)
         else:
-            mixed = functional.scaled_dot_product_attention(queries, keys, values, scale=1.0)
+            mixed = functional.scaled_dot_product_attention(queries, keys, values, scale=math.log(2))
         rows = x.view(-1, width)
         rows = self.project(mixed.transpose(1, 2).reshape(len(rows), -1), onto=rows)
         return self.narrow(self.widen(self._normalise(rows), "gelu"), onto=rows).view(x.shape)
 
     def _normalise(self, rows: torch.Tensor) -> torch.Tensor:
         return functional.layer_norm(rows, rows.shape[1:], eps=self.eps)
+
+
+def attend_by_products(queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    """Return attention with a softmax of base 2.
+
+    It subtracts each row's maximum only if it must, and divides after the product, where there are fewer numbers.
+    """
+    weights = (queries @ keys.mT).exp2_()
+    totals = weights.sum(-1, keepdim=True)
+    if not 1 / _SAFE_TOTAL < float(totals.min()) <= float(totals.max()) < _SAFE_TOTAL:
+        scores = queries @ keys.mT
+        weights = scores.sub_(scores.amax(-1, keepdim=True)).exp2_()
+        totals = weights.sum(-1, keepdim=True)
+    return (weights @ values).div_(totals)
