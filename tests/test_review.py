@@ -10,7 +10,7 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 from helpers import TINY, jpeg, metrics, picture, write_files
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from run_jobs import stopped_after
 from test_ownership import contents
@@ -196,6 +196,20 @@ def test_the_decisions_on_another_data_sets_images_are_refused(audited, tmp_path
             fastnoisy.relabel(tmp_path / "other", file)
 
 
+def test_a_column_of_the_users_own_ids_ties_nothing(copy, tmp_path):
+    fastnoisy.relabel(copy, decide(tmp_path, (PATHS[1], "drop", "17"), header=("path", "action", "image_id")))
+    assert reviewed(copy) == {PATHS[1]: None}
+
+
+def test_a_longer_save_adds_only_what_is_new_or_changed(copy, tmp_path):
+    header, rows = ("path", "action", "label", "decided"), [(PATHS[n], "drop", "", f"t{n + 1}") for n in range(40)]
+    fastnoisy.relabel(copy, decide(tmp_path, *rows[:30], header=header))
+    rows[1] = PATHS[1], "accept", "", "t99"
+    for _ in range(2):
+        history = fastnoisy.relabel(copy, decide(tmp_path, *rows, header=header))
+        assert [(version["dropped"], version["accepted"]) for version in history["versions"]] == [(30, 0), (10, 1)]
+
+
 def test_decisions_apply_once_and_undo_no_later_correction(copy, tmp_path):
     first = (PATHS[1], "relabel", NAMES[0]), (PATHS[2], "drop", "")
     for _ in range(2):
@@ -210,6 +224,7 @@ def test_decisions_apply_once_and_undo_no_later_correction(copy, tmp_path):
     assert reviewed(copy)[PATHS[1]] == NAMES[0]
 
 
+@example([0, 2, 0], [0, 2, 1])
 @given(st.lists(st.integers(0, 2), min_size=1, max_size=4), st.lists(st.integers(0, 3), min_size=1, max_size=6))
 def test_the_newest_of_a_pages_saves_holds_in_any_order(audited, tmp_path_factory, minds, order):
     data = shutil.copytree(audited / "data", tmp_path_factory.mktemp("saves") / "data")

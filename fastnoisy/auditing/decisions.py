@@ -40,6 +40,11 @@ class Decision(NamedTuple):
         return f"line {self.place}" if isinstance(self.place, int) else self.place
 
     @property
+    def names_image(self) -> bool:
+        """A user's table may have an `image_id` column of its own."""
+        return bool(self.image_id and re.fullmatch(r"x[0-9a-f]{16}", self.image_id, re.IGNORECASE))
+
+    @property
     def time(self) -> int:
         """Return 0 where it is unknown."""
         return int(self.decided[1:]) if self.decided and re.fullmatch(r"[tT][0-9]{1,15}", self.decided) else 0

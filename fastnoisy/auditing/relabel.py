@@ -54,11 +54,12 @@ def _apply(dataset: Dataset, file: Place, overrule: bool) -> None:
     is_reviewed = np.isin(ids, reviewed)
     is_same = is_reviewed.copy()
     is_same[is_reviewed] = current[np.searchsorted(reviewed, ids[is_reviewed])] == labels[is_reviewed]
-    is_outdated = np.zeros(len(ids), bool)
-    if not overrule:
-        rows = np.flatnonzero(is_reviewed & ~is_same)
-        past = versions.past_decisions(dataset.folder, ids[rows])
-        is_outdated[rows] = [_is_outdated(labels[row], times[row], past[ids[row]]) for row in rows]
+    doubtful = np.flatnonzero(is_reviewed & (~is_same | (times > 0)))
+    past = versions.past_decisions(dataset.folder, ids[doubtful])
+    is_old = is_same.copy()
+    is_old[doubtful] = [_is_old(labels[row], times[row], past[ids[row]]) for row in doubtful]
+    is_same &= is_old  # a decision that is made again is recorded, so that those between the two are outdated
+    is_outdated = is_old & ~is_same & (not overrule)
     is_new = ~is_same & ~is_outdated
     if is_same.any():
         say(f"{is_same.sum():,} of the decisions in {file} were applied already.")
@@ -80,8 +81,8 @@ def _apply(dataset: Dataset, file: Place, overrule: bool) -> None:
         say(f"{replaced:,} of the decisions replace a verified label or an earlier decision.")
 
 
-def _is_outdated(label: int, time: int, past: list[tuple[int, int]]) -> bool:
-    """Judge a decision that differs from the one in force. With no time, it is old if it has been applied before."""
+def _is_old(label: int, time: int, past: list[tuple[int, int]]) -> bool:
+    """Return whether a decision has been applied before, or was made before the one in force."""
     if not time:
         return any(label == earlier for earlier, _ in past)
     return time < past[0][1] or (label, time) in past  # a browser's clock may be ahead
@@ -104,7 +105,7 @@ def _resolve(dataset: Dataset, file: Place) -> tuple[np.ndarray, np.ndarray, np.
     if len(missing := np.flatnonzero(ids == ABSENT)):
         more = f" {len(missing) - 1} more paths are unknown too." if len(missing) > 1 else ""
         raise refuse(missing[0], f"{dataset.folder} has no sample {rows[missing[0]].path!r}.{more}")
-    tied = [number for number, row in enumerate(rows) if row.image_id]
+    tied = [number for number, row in enumerate(rows) if row.names_image]
     for number, image_id in zip(tied, image_ids(dataset, ids[tied]), strict=True):
         if rows[number].image_id.casefold() != image_id:
             raise refuse(
