@@ -6,7 +6,6 @@ The parts build on each other's files: shard, then train, resume and relabel. in
 """
 
 import argparse
-import io
 import json
 import os
 import shutil
@@ -37,20 +36,16 @@ MILLION, HELD_OUT = 1_000_000, 5000
 
 
 def write_source(folder: Path) -> None:
-    """Write JPEGs of 32 px, each a file of its own, which differ by a comment. A class is a colour."""
-    rng, pictures = np.random.default_rng(0), []
-    for number in range(CLASSES * 50):
-        colour = np.random.default_rng(number % CLASSES).integers(40, 216, 3)
-        Image.fromarray((colour + rng.integers(-40, 40, (32, 32, 3))).astype(np.uint8)).save(
-            out := io.BytesIO(), "JPEG"
-        )
-        pictures.append(out.getvalue())
+    """Write JPEGs of 32 px, each a file of its own and no copy of another. A class is a colour."""
+    rng = np.random.default_rng(0)
+    colours = [np.random.default_rng(label).integers(40, 216, 3) for label in range(CLASSES)]
     lines = ["path,label,split\n"]
     for number in range(MILLION + 2 * HELD_OUT):
         if number % 1000 == 0:
             (folder / f"images/{number // 1000:04d}").mkdir(parents=True, exist_ok=True)
-        name, picture = f"images/{number // 1000:04d}/{number:016d}.jpg", pictures[number % len(pictures)]
-        (folder / name).write_bytes(picture[:20] + b"\xff\xfe\x00\x0a%08d" % number + picture[20:])
+        name = f"images/{number // 1000:04d}/{number:016d}.jpg"
+        pixels = colours[number % CLASSES] + rng.integers(-40, 40, (32, 32, 3))
+        Image.fromarray(pixels.astype(np.uint8)).save(folder / name)
         lines.append(f"{name},{number % CLASSES},{('val', 'test', 'train')[min(number // HELD_OUT, 2)]}\n")
     (folder / "tenth.csv").write_text("".join(lines[: 1 + len(lines) // 10]))
     (folder / "whole.csv").write_text("".join(lines))
@@ -155,6 +150,7 @@ def write_index(folder: Path, rows: int = 10 * MILLION) -> None:
         "split": (ids >= rows - HELD_OUT).astype(np.int8),
     }
     columns |= {"given": rng.integers(1000, size=rows), "verified": pa.nulls(rows), "oracle": pa.nulls(rows)}
+    columns |= {"group": columns["digest"], "fingerprint": pa.nulls(rows, INDEX_SCHEMA.field("fingerprint").type)}
     pq.write_table(pa.table(columns, INDEX_SCHEMA), folder / INDEX)
     shards = [folder / f"train-{number:06d}.tar" for number in range(rows // 1000)]
     listed = [file_entry(path.name, path) for path in shards if path.touch() is None]

@@ -6,6 +6,7 @@ import zlib
 
 import numpy as np
 import pytest
+import simplejpeg
 import torch
 from helpers import picture
 from hypothesis import given
@@ -21,6 +22,7 @@ from fastnoisy.loading.order import evaluation_plans
 from fastnoisy.settings import Settings
 from fastnoisy.shards.dataset import Dataset
 from fastnoisy.shards.images import UnusableImageError, prepare_image
+from fastnoisy.shards.jpeg_headers import suits_hardware
 from fastnoisy.shards.sources import origins
 
 BASE = picture(5, (32, 32))
@@ -94,7 +96,6 @@ def test_ordinary_files_pass_through_untouched(dataset):
     }
     assert {name for name in CASES if stored[name] == CASES[name][0]} == {
         "jpeg",
-        "progressive",
         "trailing",
         "png",
         "grey",
@@ -118,12 +119,14 @@ def test_unusable_files_get_a_reason(content, reason):
         prepare_image(content)
 
 
-@given(place=st.integers(0, 10_000), value=st.integers(0, 255), cut=st.booleans())
-def test_whatever_passes_the_check_can_be_decoded(place, value, cut):
+@given(place=st.integers(0, 10_000), value=st.integers(0, 255), cut=st.booleans(), for_shard=st.booleans())
+def test_whatever_passes_the_check_can_be_decoded(place, value, cut, for_shard):
     content = bytearray(CASES["jpeg"][0])
     content[place % len(content)] = value
     try:
-        stored = prepare_image(bytes(content[: place % len(content)] + b"\xff\xd9" if cut else content))
+        stored = prepare_image(
+            bytes(content[: place % len(content)] + b"\xff\xd9" if cut else content), for_shard=for_shard
+        )
     except UnusableImageError as error:
         assert str(error).startswith("the ")
     else:
@@ -146,3 +149,41 @@ def test_max_side(tmp_path, size, expected):
     stored = prepare_image((tmp_path / "x.jpg").read_bytes(), 64)
     assert (stored.width, stored.height) == Image.open(io.BytesIO(stored.encoded)).size == expected
     assert (stored.encoded == (tmp_path / "x.jpg").read_bytes()) == (size == expected)
+
+
+PHOTO = picture(3, (90, 70))
+THUMBNAIL_EXIF = b"Exif\0\0II*\0\x08\0\0\0\0\0\0\0\0\0" + CASES["jpeg"][0]
+
+
+def subsampled(name):
+    return simplejpeg.encode_jpeg(np.asarray(PHOTO), colorsubsampling=name)
+
+
+@pytest.mark.parametrize(
+    ("content", "suits"),
+    [
+        *((subsampled(name), name != "411") for name in ("444", "422", "420", "440", "411", "Gray")),
+        (encoded(PHOTO, "JPEG", progressive=True), False),
+        (encoded(PHOTO.convert("L"), "JPEG", progressive=True), False),
+        (encoded(PHOTO, "JPEG", progressive=True, exif=THUMBNAIL_EXIF), False),
+        (encoded(PHOTO, "JPEG", qtables=[[2] * 63 + [300]] * 2), False),
+    ],
+    ids=["444", "422", "420", "440", "411", "grey", "progressive", "grey progressive", "thumbnail", "extended"],
+)
+def test_shards_hold_jpegs_that_the_hardware_engine_takes(content, suits):
+    stored = prepare_image(content, for_shard=True).encoded
+    assert suits_hardware(stored)
+    assert (stored == content) == suits
+    before, after = (np.asarray(Image.open(io.BytesIO(jpeg)), float) for jpeg in (content, stored))
+    assert np.abs(before - after).mean() < 1.5
+    assert prepare_image(content).encoded == content
+
+
+@pytest.mark.parametrize("max_side", [None, 8, 64])
+def test_slivers_are_sharded(tmp_path, max_side):
+    for number, size in enumerate([(600, 1), (1, 600), (1, 1), (20_000, 2)]):
+        for extension in ("jpg", "png", "gif"):
+            (tmp_path / "source" / extension).mkdir(parents=True, exist_ok=True)
+            picture(number, size).save(tmp_path / "source" / extension / f"{number}.{extension}")
+    report = fastnoisy.shard(tmp_path / "source", tmp_path / "data", max_side=max_side, noise="instance:0.2")
+    assert (report["quarantined"], report["splits"]["train"]["samples"]) == (0, 12)

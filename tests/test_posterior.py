@@ -52,7 +52,8 @@ def test_probabilities_are_calibrated_and_rank_the_wrong_labels_first(classes, s
     error, flagged, suggested, rate = rank(clusters(truth, spread), given)
     wrong = given != truth
     assert rate == pytest.approx(wrong.mean(), abs=0.03)
-    assert (average_precision_score(wrong, error), f1_score(wrong, flagged)) > (0.95, 0.88)
+    assert average_precision_score(wrong, error) > 0.95
+    assert f1_score(wrong, flagged) > 0.88
     assert (suggested == truth)[flagged].mean() > 0.85
     bins = (error * 5).astype(int).clip(max=4)
     assert np.abs(np.bincount(bins, error - wrong)).sum() / len(wrong) < 0.04
@@ -113,3 +114,15 @@ def test_near_duplicates_are_found_among_many():
     pairs, similarity = find_near_duplicates(lambda ids: [(ids, features)], np.arange(20_000))
     assert (pairs[:, 1] - pairs[:, 0] == 19_800).all()
     assert (len(pairs) >= 195, similarity.min() > 0.97) == (True, True)
+
+
+@pytest.mark.parametrize("copies", [3, 10])
+def test_copies_do_not_vouch_for_each_other(copies):
+    truth = np.arange(2000) % 5
+    features, given = clusters(truth, 0.25, width=384), np.where(np.arange(2000) < 40, (truth + 1) % 5, truth)
+    originals = np.concatenate([np.arange(2000), np.arange(40).repeat(copies - 1)])
+    labels = Labels(given[originals], np.full(len(originals), -1), read_groups=lambda: originals)
+    ranking = rank_labels(lambda ids: [(ids, features[originals[ids]])], labels, 5)
+    alone = np.flatnonzero(rank(features, given)[1])
+    assert (alone < 40).sum() >= 38
+    assert set(originals[ranking.ids[ranking.flagged]]) == set(alone)

@@ -5,12 +5,15 @@ import tarfile
 from contextlib import chdir
 
 import micro_model  # noqa: F401
+import numpy as np
 import pytest
 import torch
 from helpers import ROOT, metrics, weights, write_table
 
 import fastnoisy
 from fastnoisy.shards.dataset import Dataset
+from fastnoisy.training.run_folder import RunFolder
+from fastnoisy.training.splits import choose_splits
 
 
 def unpack(version, folder):
@@ -64,3 +67,24 @@ def test_a_run_of_format_version_2_resumes_to_the_weights_that_it_would_have_rea
     fastnoisy.train("data", "stopped", **format_2["stopped"]["options"])
     expected = torch.tensor(format_2["stopped"]["final_head"])
     torch.testing.assert_close(weights(tmp_path / "stopped")["head.weight"], expected, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("run", ["finished", "stopped"])
+def test_old_runs_keep_their_division_and_new_ones_divide_old_data_by_group(format_2, run):
+    dataset, settings = Dataset("data"), RunFolder(run).read_record()["settings"]
+    old, new = (choose_splits(dataset, settings, run_version) for run_version in (2, 3))
+    assert (old.train.tolist(), old.val.tolist()) == (format_2[run]["train"], format_2[run]["val"])
+    assert not np.isin(new.val_digests(dataset), new.trained_digests(dataset)).any()
+    assert [splits.training_labels(dataset).holds_out_by_id for splits in (old, new)] == [True, False]
+
+
+def test_an_append_migrates_format_version_2_and_finds_the_copies_that_it_hid(format_2, tmp_path):
+    old = Dataset("data")
+    assert len(set(old.groups)) == len(old) - 3
+    report = fastnoisy.shard(write_table(tmp_path / "new", [(7, 1, "", "train")]), "data", append=True, key_prefix="n/")
+    new, leak = Dataset("data"), old.keys().index("0013.jpg")
+    assert (report["format_version"], report["label_version"], report["duplicates"]["left_train"]) == (3, 1, 1)
+    assert new.groups[leak] == new.groups[old.keys().index("0037.jpg")]
+    assert set(new.split("train")) == set(old.split("train")) - {leak} | {len(old)}
+    assert (new.digests[:-1] == old.digests).all()
+    assert (new.labels.verified[:-1] == old.labels.verified).all()

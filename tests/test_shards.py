@@ -5,7 +5,7 @@ import unicodedata
 import numpy as np
 import pytest
 import webdataset
-from helpers import noisy_rows, picture, python, write_table
+from helpers import jpeg, noisy_rows, picture, python, write_files, write_table, write_tar
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -16,6 +16,7 @@ from fastnoisy.hashing import stratified
 from fastnoisy.locks import exclusive
 from fastnoisy.shards import catalogue
 from fastnoisy.shards.dataset import Dataset
+from fastnoisy.shards.format import FORMAT_VERSION
 
 
 @pytest.fixture
@@ -134,7 +135,7 @@ def test_damage_is_named(data, tmp_path):
     with pytest.raises(FastnoisyError, match=r"val-000000\.tar has"):
         fastnoisy.inspect(copy)
     manifest = json.loads((copy / "manifest.json").read_text())
-    (copy / "manifest.json").write_text(json.dumps(manifest | {"format_version": 3}))
+    (copy / "manifest.json").write_text(json.dumps(manifest | {"format_version": FORMAT_VERSION + 1}))
     with pytest.raises(FastnoisyError, match="Upgrade"):
         fastnoisy.inspect(copy)
 
@@ -163,13 +164,15 @@ def test_duplicates_are_reported_and_leaks_leave_train(tmp_path):
     for original, copy in ((1, 3), (2, 7), (9, 6)):
         shutil.copy(source.parent / f"{original:04d}.jpg", source.parent / f"{copy:04d}.jpg")
     report = fastnoisy.shard(source, tmp_path / "data")
-    assert report["duplicates"] == {"groups": 2, "samples": 4, "conflicting": 1, "left_train": 1}
+    assert report["duplicates"] == {"groups": 2, "samples": 4, "conflicting": 1, "left_train": 1, "left_val": 0}
     groups = {
         frozenset(sample["path"] for sample in group["samples"]): group["conflicting"]
         for group in read_json_lines(tmp_path / "data/duplicates.jsonl")
     }
     assert groups == {frozenset({"0001.jpg", "0003.jpg"}): False, frozenset({"0002.jpg", "0007.jpg"}): True}
-    assert list(read_json_lines(tmp_path / "data/leaks.jsonl")) == [{"path": "0006.jpg", "same_as": "0009.jpg"}]
+    assert list(read_json_lines(tmp_path / "data/leaks.jsonl")) == [
+        {"path": "0006.jpg", "same_as": "0009.jpg", "left": "train"}
+    ]
     assert (source.parent / "0009.jpg").read_bytes() not in (tmp_path / "data/train-000000.tar").read_bytes()
     assert fastnoisy.shard(source, tmp_path / "kept", keep_leaks=True)["splits"]["train"]["samples"] == 8
 
@@ -228,3 +231,24 @@ fastnoisy.shard({str(source)!r}, {str(tmp_path / "data")!r}, samples_per_shard=5
 def test_ranks_share_the_work(data, source, tmp_path):
     python("-m", "fastnoisy", "shard", source, tmp_path, "--samples-per-shard", 40, ranks=2)
     assert (tmp_path / "manifest.json").read_text() == (data / "manifest.json").read_text()
+
+
+def test_an_append_refuses_to_move_a_known_path(data, source, tmp_path):
+    copy, moved = shutil.copytree(data, tmp_path / "data"), shutil.copytree(source.parent, tmp_path / "source")
+    (moved / "labels.csv").write_text("path,label,split\n0001.jpg,0,test\n0002.jpg,0,train\n")
+    with pytest.raises(FastnoisyError, match=r"puts 0001\.jpg in test, and .* has it in train"):
+        fastnoisy.shard(moved / "labels.csv", copy, append=True)
+    assert {path.name: path.read_bytes() for path in copy.iterdir()} == {p.name: p.read_bytes() for p in data.iterdir()}
+
+
+@pytest.mark.parametrize("in_tars", [False, True])
+def test_data_may_lie_inside_its_source(tmp_path, in_tars):
+    if in_tars:
+        write_tar(tmp_path / "0.tar", {"a.jpg": jpeg(0), "a.cls": b"0", "b.jpg": jpeg(1), "b.cls": b"1"})
+    else:
+        write_files(tmp_path, {"0/a.jpg": jpeg(0), "1/b.jpg": jpeg(1)})
+    (tmp_path / "data").mkdir()
+    report = fastnoisy.shard(tmp_path, tmp_path / "data")
+    assert (report["classes"], report["quarantined"]) == (["0", "1"], 0)
+    assert fastnoisy.shard(tmp_path, tmp_path / "data", append=True) == report
+    assert fastnoisy.shard(tmp_path, tmp_path / "second") == report

@@ -2,16 +2,18 @@ import csv
 import io
 import json
 import os
+from contextlib import suppress
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from braceexpand import UnbalancedBracesError, braceexpand
 from helpers import picture
 from hypothesis import given
 from hypothesis import strategies as st
 
 from fastnoisy import FastnoisyError
-from fastnoisy.shards.sources import read_source
+from fastnoisy.shards.sources import _count_names, read_source
 from fastnoisy.shards.sources.listing import Columns
 
 CLEAN = 'path,label,true_label,split\na.jpg,cat,,train\n"b,1.jpg",dog,cat,val\nsub/c.jpg,,dog,test\n'
@@ -172,3 +174,49 @@ def test_parquet_and_json_lines(tmp_path, name):
     (tmp_path / name).write_bytes((tmp_path / name).read_bytes()[:-3])
     with pytest.raises(FastnoisyError, match=r"not valid JSON|not a whole Parquet"):
         rows_of(tmp_path / name)
+
+
+@pytest.mark.parametrize(
+    ("folders", "classes"),
+    [
+        (["train/Cat", "test/cat", "val/CAT", "train/dog"], ["Cat", "dog"]),
+        (["train/cafe\u0301", "test/caf\u00e9", "train/ice  cream ", "test/ice cream"], ["caf\u00e9", "ice cream"]),
+        (["train/A", "train/a", "test/a"], ["A", "a"]),
+    ],
+)
+def test_spellings_of_a_class_folder(tmp_path, folders, classes):
+    touch(tmp_path, *(f"{folder}/1.jpg" for folder in folders))
+    assert read_source(tmp_path, Columns()).classes == classes
+
+
+@pytest.mark.parametrize(
+    ("record", "text", "is_ours"),
+    [
+        ("manifest.json", '{"format": "fastnoisy-shards"}', True),
+        ("run.json", '{"format": "fastnoisy-run"}', True),
+        ("audit.json", '{"issues_sha256": ""}', True),
+        ("config.json", '{"fastnoisy": {}}', True),
+        (".unfinished", "", True),
+        ("config.json", '{"crawler": "fastnoisy"}', False),
+        ("manifest.json", "[not json", False),
+    ],
+)
+def test_our_own_folders_are_no_classes(tmp_path, record, text, is_ours):
+    touch(tmp_path, "cat/1.jpg", "dog/1.jpg", "out/plots/1.png", "killed_audit/features/1.npy")
+    (tmp_path / "out" / record).write_text(text)
+    assert read_source(tmp_path, Columns()).classes == ["cat", "dog", "out"][: 2 if is_ours else 3]
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    ["x-{0..999999999}.tar", "{0..9999}/{0..9999}.tar", "{a,b{999999999999..0..2}}.tar", "{a,b}" * 40 + ".tar"],
+)
+def test_a_huge_pattern_is_refused_before_it_is_expanded(tmp_path, pattern):
+    with pytest.raises(FastnoisyError, match="more tars than the limit"):
+        read_source(tmp_path / pattern, Columns())
+
+
+@given(pattern=st.lists(st.sampled_from(["{", "}", ",", "x", "{1..3}", "{09..0..4}", "{a..c}", "{p,q}"]), max_size=7))
+def test_the_count_of_a_pattern_is_that_of_its_names(pattern):
+    with suppress(UnbalancedBracesError):
+        assert len(list(braceexpand("".join(pattern)))) == _count_names("".join(pattern))

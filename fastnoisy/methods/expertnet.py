@@ -17,6 +17,7 @@ from fastnoisy.methods.confusion import check_pairs, estimate_confusion
 from fastnoisy.models.backbone import Backbone
 from fastnoisy.models.expert import Expert
 from fastnoisy.settings import Settings
+from fastnoisy.shards import sides
 from fastnoisy.shards.format import ABSENT
 from fastnoisy.shards.labels import Labels
 
@@ -45,10 +46,11 @@ class ExpertNet(Method):
             expert.log_likelihood.copy_(torch.from_numpy(np.log(self.confusion.T)))
         self.untrained = copy.deepcopy(self.expert)
         self.side = services.side_model("teacher", self.settings.expertnet.expert_lr)
-        verified = labels.with_verified()
-        count = min(int(self.settings.expertnet.holdout * len(verified)), _MOST_HELD_OUT)
-        self.held_out = stratified(verified, labels.verified[verified], count, self.settings.seed, "expert")
-        self.ids, self.clean_ids = (np.setdiff1d(ids, self.held_out, True) for ids in (labels.with_any(), verified))
+        self.held_out, self.is_judge = _hold_out(labels, self.settings.expertnet.holdout, self.settings.seed)
+        groups = labels.groups
+        self.ids, self.clean_ids = (
+            ids[~np.isin(groups[ids], groups[self.held_out])] for ids in (labels.with_any(), labels.with_verified())
+        )
         self.given, self.true = (torch.tensor(x, device=services.device) for x in (labels.given, labels.verified))
 
     def start_epoch(self, epoch: int, stage: Stage) -> list[Stream]:
@@ -81,28 +83,42 @@ class ExpertNet(Method):
     def end_epoch(self, epoch: int, services: Services) -> None:
         """Fit the Expert that predicts, on samples that the Amateur has not fitted: the teacher over-trusts it."""
         self.expert.load_state_dict(self.untrained.state_dict())
-        if len(self.held_out) >= 4:
+        if 2 <= self.is_judge.sum() <= len(self.held_out) - 2:
             ids = torch.from_numpy(self.held_out).to(services.device)
-            _fit(self.expert, services.logits(self.held_out), self.given[ids], self.true[ids].long())
+            is_judge = torch.from_numpy(self.is_judge).to(services.device)
+            _fit(self.expert, services.logits(self.held_out), self.given[ids], self.true[ids].long(), is_judge)
 
     def predict_with_label(self, logits: torch.Tensor, given: torch.Tensor) -> torch.Tensor:
         return self.expert(logits, given)
 
 
-def _fit(expert: Expert, logits: torch.Tensor, given: torch.Tensor, true: torch.Tensor) -> None:
-    """Train on the even samples, and keep the step whose gain on the odd ones is largest after two standard errors."""
+def _hold_out(labels: Labels, share: float, seed: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return the verified ids that the Amateur never sees, and which half of them judges the final Expert's fit."""
+    if labels.holds_out_by_id:
+        verified = labels.with_verified()
+        count = min(int(share * len(verified)), _MOST_HELD_OUT)
+        return stratified(verified, labels.verified[verified], count, seed, "expert"), np.arange(count) % 2 == 1
+    verified = labels.without_reviewed().with_verified()
+    lots = sides.lots(labels.groups[verified], seed, "expert")
+    is_held_out = (lots < min(share, _MOST_HELD_OUT / len(verified))) & (lots < lots.max())  # one group stays
+    return verified[is_held_out], sides.folds(labels.groups[verified[is_held_out]], 2, seed, "judge") == 1
+
+
+def _fit(expert: Expert, logits: torch.Tensor, given: torch.Tensor, true: torch.Tensor, is_judge: torch.Tensor) -> None:
+    """Train on one half, and keep the step whose gain on the judging half is largest after two standard errors."""
+    judging, fitted = is_judge.nonzero()[:, 0], (~is_judge).nonzero()[:, 0]
     optimizer = torch.optim.Adam(expert.parameters(), _FINAL_LR, fused=True)
     best_gain, first = logits.new_zeros(()), None
     best = nn.utils.parameters_to_vector(expert.parameters()).detach()
     for _ in range(_FINAL_STEPS):
         losses = nn.functional.cross_entropy(expert(logits, given), true, reduction="none")
         with torch.no_grad():
-            first = losses[1::2].clone() if first is None else first
-            gains = first - losses[1::2]
+            first = losses[judging] if first is None else first
+            gains = first - losses[judging]
             gain = gains.mean() - 2 * gains.std() / len(gains) ** 0.5
             best = torch.where(gain > best_gain, nn.utils.parameters_to_vector(expert.parameters()), best)
             best_gain = torch.fmax(gain, best_gain)
-        losses[::2].mean().backward()
+        losses[fitted].mean().backward()
         optimizer.step()
         optimizer.zero_grad()
     with torch.no_grad():

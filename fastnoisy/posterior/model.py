@@ -11,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from fastnoisy.hashing import hash_ids, shuffled
 from fastnoisy.posterior.heads import FOLDS, Beliefs, Heads, fit_discriminants, fit_softmax
+from fastnoisy.shards import sides
 from fastnoisy.shards.format import ABSENT
 from fastnoisy.shards.labels import Labels
 
@@ -41,9 +41,8 @@ class Samples(NamedTuple):
 
     @classmethod
     def of(cls, features: torch.Tensor, ids: np.ndarray, labels: Labels) -> "Samples":
-        folds = (hash_ids(ids, "folds") % FOLDS).astype(np.int64)
         columns = (
-            folds,
+            sides.folds(labels.groups[ids], FOLDS, "folds"),
             labels.given[ids],
             labels.verified[ids],
             np.broadcast_to(labels.reviewed, len(labels.given))[ids],
@@ -72,9 +71,15 @@ class LabelModel:
 
 
 def choose_fitted(ids: np.ndarray, labels: Labels, classes: int, seed: int) -> np.ndarray:
-    """Return the sorted ids to fit on: a uniform sample of large data, and verified ones up to half as many again."""
+    """Return the sorted ids to fit on: a uniform sample of large data, and verified ones up to half as many again.
+
+    Copies with the same labels are one piece of evidence, so one of them stands for all.
+    """
     count = max(_FITTED, _FITTED_FOR_EACH_CLASS * classes)
-    ids = shuffled(ids, seed, "posterior")
+    columns = labels.verified[ids], labels.given[ids], sides.lots(labels.groups[ids], seed, "posterior")
+    order = np.lexsort(columns)
+    is_repeat = np.logical_and.reduce([column[order[1:]] == column[order[:-1]] for column in columns])
+    ids = ids[order[np.insert(~is_repeat, 0, True)]]
     anchors = ids[count:][labels.without_reviewed().verified[ids[count:]] != ABSENT]
     return np.sort(np.concatenate([ids[:count], anchors[: count // 2]]))
 

@@ -1,6 +1,7 @@
 """What `shard` writes beside the tars: index, reports and manifest. A new data set is an empty one, added to."""
 
 import shutil
+import unicodedata
 from collections import Counter
 from dataclasses import replace
 from typing import Any
@@ -15,7 +16,7 @@ from fastnoisy.errors import FastnoisyError
 from fastnoisy.files import atomic, file_entry, local_copy, read_json_lines, write_json, write_json_lines
 from fastnoisy.settings import ShardSettings
 from fastnoisy.shards.dataset import Dataset
-from fastnoisy.shards.duplicates import report_duplicates
+from fastnoisy.shards.duplicates import Leak, report_duplicates
 from fastnoisy.shards.format import (
     ABSENT,
     FORMAT,
@@ -26,15 +27,21 @@ from fastnoisy.shards.format import (
     MANIFEST,
     QUARANTINE,
     SPLITS,
-    digest_of,
+    TEST,
+    TRAIN,
+    VAL,
+    fingerprint_column,
+    fingerprint_rows,
 )
-from fastnoisy.shards.packing import PLACE_COLUMNS, Receipt
+from fastnoisy.shards.grouping import NO_GROUP, find_bridging, find_groups, find_leaks
+from fastnoisy.shards.packing import PLACE_COLUMNS, HeldOut, Receipt
 from fastnoisy.shards.sources.listing import Listing
 from fastnoisy.shards.sources.table import refuse_ambiguous
-from fastnoisy.urls import Place, concurrently
+from fastnoisy.urls import Place
 
 _NEXT_INDEX = "index.next.parquet"
 _LABELS = ("given", "verified", "oracle")
+_NUMBERS = [field.name for field in INDEX_SCHEMA if pa.types.is_integer(field.type)]
 
 
 class Catalogue:
@@ -48,13 +55,13 @@ class Catalogue:
             "settings": {name: getattr(settings, name) for name in ("noise", "verified_fraction", "max_side", "seed")},
             "shards": [],
         }
+        self.sizes: list[int] = []
+        self.grouped = 0
+        """How many samples have their groups. Those of an older format get them with the new ones."""
         if settings.append:
             dataset = Dataset(folder)
-            self.manifest, self.index = dataset.manifest, dataset.table()
-            if "digest" not in self.index.column_names:  # format version 1
-                blocks = np.array_split(np.arange(len(dataset)), len(dataset) // 1000 + 1)
-                digests = concurrently(lambda ids: [digest_of(dataset.read(n).data) for n in ids.tolist()], blocks)
-                self.index = self.index.append_column("digest", pa.chunked_array(digests, pa.int64()))
+            self.manifest, self.index, self.sizes = dataset.manifest, _current_index(dataset), dataset.sizes
+            self.grouped = len(dataset) if dataset.has_fingerprints else 0
         self.max_side: int | None = settings.max_side or self.manifest["settings"]["max_side"]
         self.rows: int = self.manifest.get("rows", len(self.index) + self.manifest["quarantined"])
 
@@ -62,12 +69,14 @@ class Catalogue:
         """Keep the data set's class numbers, and give new classes the next ones."""
         if not (old := self.manifest["classes"]):
             return listing
-        numbers = {name: number for number, name in enumerate(dict.fromkeys([*old, *listing.classes]))}
-        spellings = {name.casefold(): name for name in old}
+        composed = {unicodedata.normalize("NFC", name): name for name in old}
+        new = [composed.get(name, name) for name in listing.classes]
+        numbers = {name: number for number, name in enumerate(dict.fromkeys([*old, *new]))}
+        spellings = {name.casefold(): name for name in composed}
         for name in list(numbers)[len(old) :]:
             if other := spellings.get(name.casefold()):
                 refuse_ambiguous(self.folder, {other: "the data set", name: "the new source"}, {other, name})
-        table = np.array([*(numbers[name] for name in listing.classes), ABSENT], np.int32)  # ABSENT indexes the last
+        table = np.array([*(numbers[name] for name in new), ABSENT], np.int32)  # ABSENT indexes the last
         labels = {name: table[getattr(listing, name)] for name in _LABELS}
         return replace(listing, classes=list(numbers), **labels)
 
@@ -75,13 +84,28 @@ class Catalogue:
         prefix, nothing = (pa.scalar(text, pa.large_string()) for text in (self.settings.key_prefix, ""))
         return pc.binary_join_element_wise(prefix, listing.keys, nothing) if self.settings.key_prefix else listing.keys
 
+    def _known(self, listing: Listing, column: str, missing: int) -> np.ndarray:
+        ids = pc.index_in(self._keys(listing), self.index["key"])
+        return self.index[column].take(ids).fill_null(missing).to_numpy()
+
     def digests_of(self, listing: Listing) -> np.ndarray:
         """Return the digest that the data set has under each of the listing's keys, or 0."""
-        ids = pc.index_in(self._keys(listing), self.index["key"])
-        return self.index["digest"].take(ids).fill_null(0).to_numpy()
+        return self._known(listing, "digest", 0)
 
-    def held_out_digests(self) -> frozenset[int]:
-        return frozenset(self.index["digest"].filter(pc.greater(self.index["split"], 0)).to_pylist())
+    def in_other_splits(self, listing: Listing) -> tuple[np.ndarray, list[str]]:
+        """Return the listing's rows whose keys the data set has in another split, and those splits."""
+        unknown = LEFT_OUT - 1
+        known = self._known(listing, "split", unknown)
+        differs = np.where(known == LEFT_OUT, listing.split == TEST, known != listing.split)  # none leaves test
+        rows = np.flatnonzero(differs & (known != unknown))
+        return rows, ["no split" if split == LEFT_OUT else SPLITS[split] for split in known[rows].tolist()]
+
+    def held_out(self, receipts: list[Receipt]) -> HeldOut:
+        """Return the data set's val and test images, with those of the new shards."""
+        old = self.index.select(["digest", "fingerprint"]).filter(pc.greater(self.index["split"], TRAIN))
+        digests = [old["digest"].to_numpy(), *(r.places[:, PLACE_COLUMNS.index("digest")] for r in receipts)]
+        fingerprints = [fingerprint_rows(old["fingerprint"]), *(r.fingerprints for r in receipts)]
+        return HeldOut(np.concatenate(digests), np.concatenate(fingerprints))
 
     def next_number(self, prefix: str) -> int:
         names = (shard["name"].removesuffix(".tar").partition("-") for shard in self.manifest["shards"])
@@ -97,15 +121,14 @@ class Catalogue:
         total = self._write_quarantine(quarantined, index["key"][before:])
         if not len(index):
             raise FastnoisyError(f"{source} has no usable image. {self._summarise(quarantined)}")
-        leaked = [(prefix + key, digest) for receipt in receipts for key, digest in receipt.leaked]
-        if before and not self.settings.keep_leaks:
-            index, leaving = _leave_train(index, before)
-            leaked += leaving
-        duplicates = report_duplicates(self.folder, index, listing.classes, leaked, earlier=before > 0)
+        index, leaks = self._group(index)
+        leaks += _kept_out(index, [(prefix + key, twin) for receipt in receipts for key, twin in receipt.leaked])
+        duplicates = report_duplicates(self.folder, index, listing.classes, leaks, earlier=before > 0)
         self.manifest |= {
             "format_version": FORMAT_VERSION,
             "classes": listing.classes,
             "rows": self.rows + len(listing.keys),
+            "sizes": sorted({*self.sizes, len(index)}),
             "quarantined": total,
             "duplicates": duplicates,
             "shards": self.manifest["shards"] + [receipt.entry for receipt in packed],
@@ -123,8 +146,30 @@ class Catalogue:
             say(self._summarise(quarantined))
         if duplicates["groups"]:
             say("{groups} images occur more than once, {conflicting} with conflicting labels.".format(**duplicates))
-        if leaked:
-            say(f"{len(leaked)} training images are in val or test too, and leave train. --keep-leaks keeps them.")
+        for split, others in (("train", "val or test"), ("val", "test")):
+            if count := sum(leak.left == split and not leak.bridges for leak in leaks):
+                say(f"{count} images leave {split}, since {others} has copies of them. --keep-leaks keeps them.")
+        if count := sum(leak.bridges for leak in leaks):
+            say(f"{count} new images stay out of train, since each is a copy of images in two groups.")
+
+    def _group(self, index: pa.Table) -> tuple[pa.Table, list[Leak]]:
+        """Fill in the groups, and take what leaks out of every split. Those samples keep their ids."""
+        digests, split, first = index["digest"].to_numpy(), index["split"].to_numpy().copy(), self.grouped
+        groups, bridges = find_groups(
+            digests, fingerprint_rows(index["fingerprint"]), index["group"][:first].to_numpy()
+        )
+        leaks = []
+        if not self.settings.keep_leaks:
+            leaking = find_leaks(split, groups, bridges, first)
+            leaving = find_bridging(split, digests, bridges, first) | leaking
+            ids = np.array(list(leaving.items()), np.int64).reshape(-1, 2)
+            keys, twins = (index["key"].take(column).to_pylist() for column in ids.T)
+            for sample, key, twin in zip(leaving, keys, twins, strict=True):
+                leaks.append(Leak(key, twin, "val" if split[sample] == VAL else "train", sample not in leaking))
+            split[ids[:, 0]] = LEFT_OUT
+        for name, column in (("split", split), ("group", groups)):
+            index = index.set_column(index.schema.get_field_index(name), name, pa.array(column))
+        return index, leaks
 
     def _new_rows(self, listing: Listing, packed: list[Receipt]) -> pa.Table:
         columns: dict[str, Any] = dict(zip(PLACE_COLUMNS, np.concatenate([r.places for r in packed]).T, strict=True))
@@ -133,13 +178,15 @@ class Catalogue:
         columns |= {name: pa.array(columns[name], mask=columns[name] == ABSENT) for name in _LABELS}
         columns["key"], columns["id"] = self._keys(listing).take(rows), len(self.index) + np.arange(len(rows))
         columns["shard"] = len(self.manifest["shards"]) + np.repeat(np.arange(len(packed)), sizes)
+        columns["group"] = np.full(len(rows), NO_GROUP)
+        columns["fingerprint"] = fingerprint_column(np.concatenate([receipt.fingerprints for receipt in packed]))
         return pa.table(columns, INDEX_SCHEMA)
 
     def _write_index(self, index: pa.Table) -> None:
         """Never overwrite the index that the manifest names: an append goes by way of a second name."""
         detour = self.manifest.get("index", {}).get("name") == INDEX
         with atomic(self.folder / (name := _NEXT_INDEX if detour else INDEX)) as temporary:
-            pq.write_table(index, temporary, use_dictionary=["split", *_LABELS])
+            pq.write_table(index, temporary, use_dictionary=["split", *_LABELS], write_statistics=_NUMBERS)
             self.manifest["index"] = file_entry(name, temporary)
         write_json(self.folder / MANIFEST, self.manifest)
         if detour:
@@ -169,10 +216,22 @@ class Catalogue:
         return "\n".join([f"Quarantined {len(quarantined)} files, all listed in {self.folder / QUARANTINE}:", *lines])
 
 
-def _leave_train(index: pa.Table, before: int) -> tuple[pa.Table, list[tuple[str, int]]]:
-    """Take the earlier training samples that the new val and test have too out of every split. They keep their ids."""
-    split, digests = index["split"].to_numpy().copy(), index["digest"].to_numpy()
-    ids = np.flatnonzero((split == 0) & np.isin(digests, digests[before:][split[before:] > 0]))
-    split[ids] = LEFT_OUT
-    leaving = list(zip(index["key"].take(ids).to_pylist(), digests[ids].tolist(), strict=True))
-    return index.set_column(index.schema.get_field_index("split"), "split", pa.array(split)), leaving
+def _current_index(dataset: Dataset) -> pa.Table:
+    """Return the index, with the columns that an older format lacks."""
+    index = dataset.table()
+    if "digest" not in index.column_names:
+        index = index.append_column("digest", pa.array(dataset.digests))
+    if "group" not in index.column_names:
+        say(f"{dataset.folder} is of an older format. Its {len(dataset)} images are read once, to find their copies.")
+        index = index.append_column("group", pa.array(dataset.groups))
+        index = index.append_column("fingerprint", fingerprint_column(dataset.image_fingerprints()))
+    return index
+
+
+def _kept_out(index: pa.Table, leaked: list[tuple[str, int]]) -> list[Leak]:
+    """Name the twins of the training images that never entered a shard, preferring test's."""
+    digests = index["digest"].to_numpy()
+    ids = np.flatnonzero(np.isin(digests, [twin for _, twin in leaked]))
+    ids = ids[np.argsort(index["split"].to_numpy()[ids], kind="stable")]
+    keys = dict(zip(digests[ids].tolist(), index["key"].take(ids).to_pylist(), strict=True))
+    return [Leak(key, keys[twin], "train") for key, twin in leaked]

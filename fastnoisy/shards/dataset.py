@@ -1,8 +1,9 @@
 """Reading a sharded data set."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,9 @@ import pyarrow.parquet as pq
 from fastnoisy.errors import FastnoisyError, unknown
 from fastnoisy.files import entries, local_copy, sha256
 from fastnoisy.shards import versions
-from fastnoisy.shards.format import ABSENT, LEFT_OUT, SPLITS, digest_of, read_manifest
+from fastnoisy.shards.fingerprints import fingerprints_of
+from fastnoisy.shards.format import ABSENT, LEFT_OUT, SPLITS, digest_of, fingerprint_rows, read_manifest
+from fastnoisy.shards.images import prepare_image
 from fastnoisy.shards.labels import Labels
 from fastnoisy.shards.readers import LocalReader, RemoteReader
 from fastnoisy.urls import PathLike, Url, concurrently, locate
@@ -20,6 +23,7 @@ from fastnoisy.urls import PathLike, Url, concurrently, locate
 _RESTORE = "Restore it from a copy, or shard the source again."
 _WORTH_DOWNLOADING = 0.25
 """The share of a shard's samples from which it is fetched whole."""
+_BLOCK = 256
 
 
 class Dataset:
@@ -47,7 +51,13 @@ class Dataset:
         self._split[ids[labels == ABSENT]] = LEFT_OUT
         kept, reviewed = labels != ABSENT, np.zeros(len(given), bool)
         verified[ids[kept]], reviewed[ids[kept]] = labels[kept], True
-        self.labels = Labels(given, verified, reviewed)
+        self.has_fingerprints: bool = manifest["format_version"] > 2
+        read_groups = partial(getattr, self, "groups")
+        self.labels = Labels(
+            given, verified, reviewed, read_groups=read_groups, holds_out_by_id=not self.has_fingerprints
+        )
+        self.sizes: list[int] = manifest.get("sizes", [len(given)])
+        """How many samples there were after each call of `shard`."""
 
     def __len__(self) -> int:
         return len(self.shard)
@@ -55,6 +65,28 @@ class Dataset:
     @property
     def is_remote(self) -> bool:
         return isinstance(self.folder, Url)
+
+    @cached_property
+    def digests(self) -> np.ndarray:
+        """A number for each id, which is equal where the stored bytes are."""
+        if self.manifest["format_version"] > 1:
+            return self.column("digest")
+        return self._from_images(lambda images: np.array([digest_of(image.data) for image in images], np.int64))
+
+    @cached_property
+    def groups(self) -> np.ndarray:
+        """A number for each id, which the copies of an image share. Before format version 3, only exact ones do."""
+        return self.column("group") if self.has_fingerprints else self.digests
+
+    def image_fingerprints(self) -> np.ndarray:
+        """Return a row for each id, for `fingerprints.Matcher`. Before format version 3, this decodes every image."""
+        if self.has_fingerprints:
+            return fingerprint_rows(self.table("fingerprint")["fingerprint"])[: len(self)]
+        return self._from_images(_fingerprints)
+
+    def _from_images(self, compute: Callable[[Iterator[np.ndarray]], np.ndarray]) -> np.ndarray:
+        blocks = np.array_split(np.arange(len(self)), len(self) // _BLOCK + 1)
+        return np.concatenate(concurrently(lambda ids: compute(map(self.read, ids.tolist())), blocks))
 
     @contextmanager
     def _index(self) -> Iterator[pq.ParquetFile]:
@@ -69,7 +101,7 @@ class Dataset:
     def column(self, name: str) -> np.ndarray:
         """Return a numeric column as it is stored, with ABSENT for null."""
         with self._index() as file:
-            return _read_column(file, name)
+            return _read_column(file, name)[: len(self)]  # an append may have come since the data set was opened
 
     def split(self, name: str) -> np.ndarray:
         """Return the ids of a split."""
@@ -133,6 +165,10 @@ class Dataset:
         if faults:
             more = f"; and {len(faults) - 10} more files" if len(faults) > 10 else ""
             raise FastnoisyError(f"The data set is damaged: {'; '.join(faults[:10])}{more}. {_RESTORE}")
+
+
+def _fingerprints(images: Iterator[np.ndarray]) -> np.ndarray:
+    return fingerprints_of([prepare_image(image.tobytes(), for_shard=True).miniature for image in images])
 
 
 def _narrowest(index: pq.ParquetFile, name: str) -> np.dtype:

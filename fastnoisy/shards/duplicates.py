@@ -1,8 +1,8 @@
-"""Reporting images whose stored bytes are the same."""
+"""Reporting the groups of copies, and the samples that left their split for being one."""
 
 import itertools
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -12,21 +12,30 @@ from fastnoisy.shards.format import DUPLICATES, LEAKS, LEFT_OUT, SPLITS
 from fastnoisy.urls import Place
 
 
+class Leak(NamedTuple):
+    path: str
+    same_as: str
+    left: str
+    """The split."""
+    bridges: bool = False
+    """It left for resembling two groups, and not for resembling val or test."""
+
+
 def report_duplicates(
-    folder: Place, index: pa.Table, classes: list[str], leaked: list[tuple[str, int]], *, earlier: bool
+    folder: Place, index: pa.Table, classes: list[str], leaks: list[Leak], *, earlier: bool
 ) -> dict[str, int]:
-    """Write the groups of equal images, and the images that left train. Return their counts."""
-    digests, split = index["digest"].to_numpy(), index["split"].to_numpy()
-    ids = np.flatnonzero(split != LEFT_OUT)
-    ids = ids[np.argsort(digests[ids], kind="stable")]
-    same = digests[ids[1:]] == digests[ids[:-1]]
+    """Write the groups of several samples, and the leaks. Return their counts."""
+    numbers = index["group"].to_numpy()
+    ids = np.flatnonzero(index["split"].to_numpy() != LEFT_OUT)
+    ids = ids[np.argsort(numbers[ids], kind="stable")]
+    same = numbers[ids[1:]] == numbers[ids[:-1]]
     ids = ids[np.append(same, False) | np.insert(same, 0, False)]
     counts = {"groups": 0, "samples": len(ids), "conflicting": 0}
 
     def groups() -> Iterator[dict[str, Any]]:
-        batches = index.select(["digest", "key", "split", "given", "verified"]).take(ids).to_batches(10_000)
+        batches = index.select(["group", "key", "split", "given", "verified"]).take(ids).to_batches(10_000)
         rows = (row for batch in batches for row in batch.to_pylist())
-        for _, group in itertools.groupby(rows, lambda row: row["digest"]):
+        for _, group in itertools.groupby(rows, lambda row: row["group"]):
             samples = [_describe(row, classes) for row in group]
             conflicting = len({sample["label"] for sample in samples}) > 1
             counts["groups"] += 1
@@ -34,12 +43,10 @@ def report_duplicates(
             yield {"conflicting": conflicting, "samples": samples}
 
     write_json_lines(folder / DUPLICATES, groups())
-    twins = np.flatnonzero((split > 0) & np.isin(digests, [digest for _, digest in leaked]))
-    twin_keys = dict(zip(digests[twins].tolist(), index["key"].take(twins).to_pylist(), strict=True))
-    leaks = {line["path"]: line["same_as"] for line in read_json_lines(folder / LEAKS)} if earlier else {}
-    leaks |= {key: twin_keys[digest] for key, digest in leaked}
-    write_json_lines(folder / LEAKS, ({"path": key, "same_as": twin} for key, twin in sorted(leaks.items())))
-    return counts | {"left_train": len(leaks)}
+    lines = {line["path"]: {"left": "train"} | line for line in read_json_lines(folder / LEAKS)} if earlier else {}
+    lines |= {leak.path: {"path": leak.path, "same_as": leak.same_as, "left": leak.left} for leak in leaks}
+    write_json_lines(folder / LEAKS, (lines[path] for path in sorted(lines)))
+    return counts | {f"left_{split}": sum(line["left"] == split for line in lines.values()) for split in SPLITS[:2]}
 
 
 def _describe(row: dict[str, Any], classes: list[str]) -> dict[str, str]:

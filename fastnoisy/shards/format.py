@@ -2,23 +2,27 @@
 
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import xxhash
 
 from fastnoisy.errors import FastnoisyError
 from fastnoisy.files import read_json
+from fastnoisy.shards import fingerprints
 from fastnoisy.urls import Place
 
 FORMAT = "fastnoisy-shards"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 MANIFEST = "manifest.json"
 INDEX = "index.parquet"
 QUARANTINE = "quarantine.jsonl"
 DUPLICATES = "duplicates.jsonl"
 LEAKS = "leaks.jsonl"
+UNFINISHED = ".unfinished"
 
 SPLITS = ("train", "val", "test")
+TRAIN, VAL, TEST = range(len(SPLITS))
 LEFT_OUT = -1
 """The split of a sample that is in none."""
 ABSENT = -1
@@ -40,6 +44,8 @@ INDEX_SCHEMA = pa.schema(
         ("verified", pa.int32()),
         ("oracle", pa.int32()),
         ("digest", pa.int64()),
+        ("group", pa.int64()),
+        ("fingerprint", pa.binary(fingerprints.LENGTH * fingerprints.DTYPE.itemsize)),
     ]
 )
 
@@ -47,6 +53,19 @@ INDEX_SCHEMA = pa.schema(
 def digest_of(encoded: bytes | memoryview) -> int:
     """Return 63 bits of an image's XXH3."""
     return xxhash.xxh3_64_intdigest(encoded) >> 1
+
+
+def fingerprint_column(rows: np.ndarray) -> pa.Array:
+    kind = INDEX_SCHEMA.field("fingerprint").type
+    return pa.Array.from_buffers(kind, len(rows), [None, pa.py_buffer(np.ascontiguousarray(rows))])
+
+
+def fingerprint_rows(column: pa.ChunkedArray) -> np.ndarray:
+    array = column.combine_chunks()
+    rows = np.frombuffer(
+        array.buffers()[1] or b"", fingerprints.DTYPE, (array.offset + len(array)) * fingerprints.LENGTH
+    )
+    return rows.reshape(-1, fingerprints.LENGTH)[array.offset :]
 
 
 def read_manifest(folder: Place) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """The labels that training may see."""
 
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -15,6 +16,15 @@ class Labels:
     verified: np.ndarray
     reviewed: np.ndarray = field(default_factory=lambda: np.zeros(1, bool))
     """Where the verified label comes from `relabel`. Those samples were picked as suspects, and not at random."""
+    read_groups: Callable[[], np.ndarray] | None = field(default=None, kw_only=True)
+    """Called only when the groups are needed: on a data set of format version 1, it reads every image."""
+    holds_out_by_id: bool = field(default=True, kw_only=True)
+    """Whether a method must hold samples out as it did before there were groups, for its run to resume."""
+
+    @property
+    def groups(self) -> np.ndarray:
+        """A number for each id, which copies share. Without `read_groups`, each sample is a group of its own."""
+        return np.arange(len(self.given)) if self.read_groups is None else self.read_groups()
 
     def best(self) -> np.ndarray:
         """Return the verified label where there is one, and otherwise the given label."""
@@ -36,14 +46,18 @@ class Labels:
         """Return the labels of `ids`, with every other sample's hidden."""
         kept = np.zeros(len(self.given), bool)
         kept[ids] = True
-        return Labels(np.where(kept, self.given, ABSENT), np.where(kept, self.verified, ABSENT), kept & self.reviewed)
+        return replace(
+            self,
+            given=np.where(kept, self.given, ABSENT),
+            verified=np.where(kept, self.verified, ABSENT),
+            reviewed=kept & self.reviewed,
+        )
 
     def without_verified(self) -> "Labels":
         """Hide the verified labels. A reviewer's correction takes the place of the given label that it corrects."""
-        return Labels(
-            np.where(self.reviewed, self.verified, self.given), np.full_like(self.verified, ABSENT), self.reviewed
-        )
+        given = np.where(self.reviewed, self.verified, self.given)
+        return replace(self, given=given, verified=np.full_like(self.verified, ABSENT))
 
     def without_reviewed(self) -> "Labels":
         """Return the labels from which the noise can be estimated without bias."""
-        return Labels(self.given, np.where(self.reviewed, ABSENT, self.verified))
+        return replace(self, verified=np.where(self.reviewed, ABSENT, self.verified), reviewed=np.zeros(1, bool))

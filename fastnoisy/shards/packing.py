@@ -7,12 +7,13 @@ import warnings
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from fastnoisy.files import atomic, file_entry
+from fastnoisy.shards.fingerprints import DTYPE, LENGTH, Matcher, fingerprints_of
 from fastnoisy.shards.format import ABSENT, digest_of
 from fastnoisy.shards.images import StoredImage, UnusableImageError, prepare_image
 from fastnoisy.shards.noise import Noise, thumbnail
@@ -22,6 +23,8 @@ from fastnoisy.urls import Place
 
 PLACE_COLUMNS = ("row", "offset", "length", "width", "height", "digest", "given")
 _CONNECTIONS = 16
+_CHUNK_IMAGES, _CHUNK_BYTES = 256, 2**24
+"""Images are fingerprinted together, to spread NumPy's overhead, as far as memory allows."""
 
 
 class Task(NamedTuple):
@@ -33,11 +36,12 @@ class Task(NamedTuple):
 class Receipt(NamedTuple):
     places: np.ndarray
     """PLACE_COLUMNS for each stored sample."""
+    fingerprints: np.ndarray
     entry: dict[str, Any] | None
     """The manifest's entry, or None if no image was stored and there is no file."""
     quarantined: list[tuple[str, str]]
     leaked: list[tuple[str, int]]
-    """The keys and digests of the training images that val or test has too."""
+    """The key of each training image that val or test has too, and the digest that it has there."""
     stamp: str
 
 
@@ -47,7 +51,30 @@ def receipt_name(task: Task) -> str:
 
 def read_receipt(folder: Place, task: Task) -> Receipt:
     content = io.BytesIO((folder / receipt_name(task)).read_bytes())
-    return Receipt(np.load(content, allow_pickle=False), *json.loads(content.read()))
+    places, fingerprints = (np.load(content, allow_pickle=False) for _ in range(2))
+    return Receipt(places, fingerprints, *json.loads(content.read()))
+
+
+class HeldOut:
+    """The images of val and test, which must stay out of the training shards."""
+
+    def __init__(self, digests: np.ndarray, fingerprints: np.ndarray) -> None:
+        self._digests, firsts = np.unique(digests, return_index=True)
+        self._exact = frozenset(self._digests.tolist())
+        self._matcher = Matcher(fingerprints[firsts])
+        self.stamp = digest_of(self._digests.tobytes())
+
+    def twins(self, digests: list[int], fingerprints: np.ndarray) -> dict[int, int]:
+        """Return the digests that have a copy here, each with that of the copy."""
+        near = {digests[row]: int(self._digests[twin]) for row, twin in self._matcher.matches(fingerprints).tolist()}
+        return near | {digest: digest for digest in self._exact.intersection(digests)}
+
+
+class _Checked(NamedTuple):
+    image: StoredImage
+    digest: int
+    fingerprint: np.ndarray
+    twin: int | None
 
 
 @dataclass(frozen=True)
@@ -62,14 +89,13 @@ class Packer:
     """For each row, the digest that the data set already has under its key, or 0."""
     finished: frozenset[str]
     """The names of the files that an interrupted job left."""
-    held_out: frozenset[int] = field(default_factory=frozenset)
-    """The digests that must stay out."""
+    held_out: HeldOut | None = None
     threads: int = 1
 
     def __call__(self, task: Task) -> None:
         keys, places = self.listing.keys.take(task.rows).to_pylist(), self.listing.place[task.rows].tolist()
         stamps = list(map(self.listing.origin.stamp, keys, places))
-        stamp = hashlib.sha256(repr((stamps, len(self.held_out), sum(self.held_out))).encode()).hexdigest()
+        stamp = hashlib.sha256(repr((stamps, self.held_out and self.held_out.stamp)).encode()).hexdigest()
         if receipt_name(task) in self.finished:
             old = read_receipt(self.folder, task)
             if old.stamp == stamp and (old.entry is None or task.name in self.finished):
@@ -79,25 +105,25 @@ class Packer:
             receipt = self._pack(task, keys, places, stamp)
         with atomic(self.folder / receipt_name(task)) as temporary, temporary.open("wb") as file:
             np.save(file, receipt.places)
-            file.write(json.dumps(receipt[1:]).encode())
+            np.save(file, receipt.fingerprints)
+            file.write(json.dumps(receipt[2:]).encode())
 
     def _pack(self, task: Task, keys: list[str], places: list[int], stamp: str) -> Receipt:
         stored, quarantined, leaked, known = [], [], [], self.known[task.rows].tolist()
-        labels = self._labels(task.rows)
+        labels, fingerprints = self._labels(task.rows), np.empty((len(keys), LENGTH), DTYPE)
         with atomic(self.folder / task.name) as temporary:
             with temporary.open("wb", buffering=2**20) as file:
-                images = self._images(list(zip(keys, places, known, strict=True)))
-                samples = zip(task.rows.tolist(), keys, known, labels, images, strict=True)
-                for row, key, before, (given, label), image in samples:
-                    if isinstance(image, str):
-                        quarantined.append((key, image))
-                    elif image is None or (digest := digest_of(image.encoded)) == before:
+                images = self._checked(list(zip(keys, places, known, strict=True)))
+                samples = zip(task.rows.tolist(), keys, labels, images, strict=True)
+                for row, key, (given, label), checked in samples:
+                    if checked is None:
                         continue
-                    elif before:
-                        quarantined.append((key, "the data set has another image under this path; use --key-prefix"))
-                    elif digest in self.held_out:
-                        leaked.append((key, digest))
+                    if isinstance(checked, str):
+                        quarantined.append((key, checked))
+                    elif checked.twin is not None:
+                        leaked.append((key, checked.twin))
                     else:
+                        image, digest, fingerprints[len(stored)], _ = checked
                         if self.noise and self.noise.kind == "instance":
                             at = np.array([self.first_row + row])
                             given = label = self.noise.corrupt(np.array([label]), at, thumbnail(image.encoded)[None])[0]
@@ -110,7 +136,7 @@ class Packer:
         if not stored:
             (self.folder / task.name).unlink()
         table = np.array(stored, np.int64).reshape(-1, len(PLACE_COLUMNS))
-        return Receipt(table, entry if stored else None, quarantined, leaked, stamp)
+        return Receipt(table, fingerprints[: len(stored)], entry if stored else None, quarantined, leaked, stamp)
 
     def _labels(self, rows: np.ndarray) -> list[tuple[int, int]]:
         """Return each row's given label, and the one for its tar. Instance noise starts from the truth."""
@@ -120,17 +146,40 @@ class Packer:
             given = given if self.noise.kind == "instance" else self.noise.corrupt(given, self.first_row + rows)
         return list(zip(given.tolist(), np.where(given != ABSENT, given, verified).tolist(), strict=True))
 
-    def _images(self, wanted: list[tuple[str, int, int]]) -> Iterator[StoredImage | str | None]:
+    def _checked(self, wanted: list[tuple[str, int, int]]) -> Iterator[_Checked | str | None]:
+        for chunk in self._chunks(wanted):
+            images = [image for image in chunk if isinstance(image, StoredImage)]
+            digests = [digest_of(image.encoded) for image in images]
+            fingerprints = fingerprints_of([image.miniature for image in images])
+            twins = self.held_out.twins(digests, fingerprints) if self.held_out else {}
+            checked = map(_Checked, images, digests, fingerprints, map(twins.get, digests))
+            yield from [next(checked) if isinstance(image, StoredImage) else image for image in chunk]
+
+    def _chunks(self, wanted: list[tuple[str, int, int]]) -> Iterator[list[StoredImage | str | None]]:
         threads = max(self.threads, _CONNECTIONS if self.listing.origin.is_remote else 1)
+        chunk: list[StoredImage | str | None] = []
+        size = 0
         with ThreadPoolExecutor(threads) if threads > 1 else nullcontext() as pool:
             for start in range(0, len(wanted), 16 * threads):  # which bounds the images in memory
-                yield from (pool.map if pool else map)(self._image, wanted[start : start + 16 * threads])
+                images = list((pool.map if pool else map)(self.read_new, wanted[start : start + 16 * threads]))
+                chunk += images
+                size += sum(len(image.encoded) for image in images if isinstance(image, StoredImage))
+                if len(chunk) >= _CHUNK_IMAGES or size >= _CHUNK_BYTES:
+                    yield chunk
+                    chunk, size = [], 0
+        yield chunk
 
-    def _image(self, wanted: tuple[str, int, int]) -> StoredImage | str | None:
-        """Return the image, the reason for its quarantine, or None if the data set has these very bytes."""
+    def read_new(self, wanted: tuple[str, int, int]) -> StoredImage | str | None:
+        """Return the image, the reason for its quarantine, or None if the data set has it under this key."""
         key, place, known = wanted
         try:
             encoded = self.listing.origin.read(key, place)
-            return None if known and digest_of(encoded) == known else prepare_image(encoded, self.max_side)
+            if known and digest_of(encoded) == known:
+                return None
+            image = prepare_image(encoded, self.max_side, for_shard=True)
         except UnusableImageError as error:
             return str(error)
+        if not known:
+            return image
+        is_same = digest_of(image.encoded) == known
+        return None if is_same else "the data set has another image under this path; use --key-prefix"

@@ -19,15 +19,14 @@ from fastnoisy.locks import LOCK, exclusive
 from fastnoisy.processes import in_processes, usable_cores
 from fastnoisy.settings import ShardSettings, validate
 from fastnoisy.shards.catalogue import Catalogue
-from fastnoisy.shards.format import ABSENT, MANIFEST, SPLITS
+from fastnoisy.shards.format import ABSENT, FORMAT_VERSION, MANIFEST, SPLITS, UNFINISHED
 from fastnoisy.shards.inspection import inspect
 from fastnoisy.shards.noise import Noise, hide_truth, parse_noise, reveal
-from fastnoisy.shards.packing import PLACE_COLUMNS, Packer, Receipt, Task, read_receipt
+from fastnoisy.shards.packing import Packer, Task, read_receipt
 from fastnoisy.shards.sources import read_source
 from fastnoisy.shards.sources.listing import Columns, Listing, check_classes
 from fastnoisy.urls import PathLike, Place, concurrently, locate
 
-_UNFINISHED = ".unfinished"
 _SCRAP = re.compile(rf"({'|'.join(SPLITS)}|known)-\d+\.tar|\..+\.(tmp|receipt)")
 
 
@@ -77,21 +76,22 @@ def shard(source: PathLike, data: PathLike, **options: Any) -> dict[str, Any]:
         plan = _digest_plan(listing, settings, noise, catalogue)
         if len(set(team.collect(lambda: plan))) > 1:
             raise FastnoisyError(f"The ranks see different contents in {source}. Put it on shared storage.")
-        finished = team.on_main(lambda: _start(folder, plan, catalogue))
-        packer = Packer(listing, folder, catalogue.max_side, noise, catalogue.rows, known, frozenset(finished))
+        packer = Packer(listing, folder, catalogue.max_side, noise, catalogue.rows, known, frozenset())
+        team.on_main(lambda: _refuse_moves(source, packer, catalogue))
+        packer = replace(packer, finished=frozenset(team.on_main(lambda: _start(folder, plan, catalogue))))
         train, others = _plan_shards(listing, known, settings, catalogue)
 
         # Val and test come first, so that their images never enter a training shard.
         _pack(packer, others, team, workers)
         receipts = concurrently(lambda task: read_receipt(folder, task), others)
-        held_out = frozenset() if settings.keep_leaks else catalogue.held_out_digests() | _digests(receipts)
+        held_out = None if settings.keep_leaks else catalogue.held_out(receipts)
         _pack(replace(packer, held_out=held_out), train, team, workers)
 
         def finish() -> None:
             holds[0]()
             catalogue.add(source, listing, concurrently(lambda task: read_receipt(folder, task), train) + receipts)
             _remove_scrap(folder, catalogue)
-            (folder / _UNFINISHED).unlink()
+            (folder / UNFINISHED).unlink()
 
         team.on_main(finish)
     return team.on_main(lambda: inspect(folder))
@@ -107,13 +107,27 @@ def _check_folder(folder: Place, settings: ShardSettings) -> None:
         return
     if MANIFEST in present:
         raise FastnoisyError(f"{folder} already holds a data set. Choose another folder, or add to it with --append.")
-    if _UNFINISHED not in present and (others := present.keys() - {LOCK, "lost+found", f".{_UNFINISHED}.tmp"}):
+    if UNFINISHED not in present and (others := present.keys() - {LOCK, "lost+found", f".{UNFINISHED}.tmp"}):
         raise FastnoisyError(f"{folder} is not empty (it has {min(others)}). Name a new or empty folder.")
+
+
+def _refuse_moves(source: Place, packer: Packer, catalogue: Catalogue) -> None:
+    """Runs have trained on a sample's split, or been scored on it, so an append cannot change it."""
+    listing, (rows, splits) = packer.listing, catalogue.in_other_splits(packer.listing)
+    for row, split in zip(rows.tolist(), splits, strict=True):
+        key = listing.keys[row].as_py()
+        if packer.read_new((key, int(listing.place[row]), int(packer.known[row]))) is None:
+            raise FastnoisyError(
+                f"{source} puts {key} in {SPLITS[listing.split[row]]}, and {packer.folder} has it in {split} "
+                f"({len(rows)} known paths differ so). An append moves no sample, and nothing was added. "
+                "Leave those paths out of the source, or shard it into a new folder."
+            )
 
 
 def _digest_plan(listing: Listing, settings: ShardSettings, noise: Noise | None, catalogue: Catalogue) -> str:
     """Return a digest of all that decides the shards' contents, other than the images."""
-    digest = hashlib.sha256(repr((replace(settings, workers=None), listing.classes, catalogue.manifest)).encode())
+    job = FORMAT_VERSION, replace(settings, workers=None), listing.classes, catalogue.manifest
+    digest = hashlib.sha256(repr(job).encode())
     matrix = np.empty(0) if noise is None or noise.matrix is None else noise.matrix
     for array in (listing.place, listing.split, listing.given, listing.verified, listing.oracle, matrix):
         digest.update(np.ascontiguousarray(array).data)
@@ -123,7 +137,7 @@ def _digest_plan(listing: Listing, settings: ShardSettings, noise: Noise | None,
 
 def _start(folder: Place, plan: str, catalogue: Catalogue) -> list[str]:
     """Mark the folder as unfinished, and return the names in it. Only the same job's finished shards are left."""
-    marker = folder / _UNFINISHED
+    marker = folder / UNFINISHED
     if not (marker.is_file() and marker.read_bytes() == plan.encode()):
         _remove_scrap(folder, catalogue)
         write_text(marker, plan)
@@ -162,7 +176,7 @@ def _pack(packer: Packer, tasks: list[Task], team: Any, workers: int) -> None:
     processes = workers if len(own) >= 2 * workers else 1  # a few shards would leave cores idle
 
     def work() -> None:
-        if not (packer.folder / _UNFINISHED).is_file():
+        if not (packer.folder / UNFINISHED).is_file():
             raise FastnoisyError(f"Rank {team.rank} cannot see {packer.folder}. Put DATA on shared storage.")
         with progress_bar() as bar:
             job = bar.add_task("Sharding", total=sum(len(task.rows) for task in own), note="")
@@ -171,8 +185,3 @@ def _pack(packer: Packer, tasks: list[Task], team: Any, workers: int) -> None:
                 bar.advance(job, len(task.rows))
 
     team.collect(work)
-
-
-def _digests(receipts: list[Receipt]) -> frozenset[int]:
-    column = PLACE_COLUMNS.index("digest")
-    return frozenset(digest for receipt in receipts for digest in receipt.places[:, column].tolist())

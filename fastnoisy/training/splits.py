@@ -1,6 +1,9 @@
-"""Which samples a run trains on, and which it selects its model on."""
+"""Which samples a run trains on, and which it selects its model on.
 
-from dataclasses import dataclass
+Groups get their sides when they arrive, from the labels that they came with. So no review or later append moves one.
+"""
+
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -8,10 +11,16 @@ from fastnoisy.errors import FastnoisyError
 from fastnoisy.hashing import stratified
 from fastnoisy.settings import Settings
 from fastnoisy.shards.dataset import Dataset
-from fastnoisy.shards.format import ABSENT
+from fastnoisy.shards.format import ABSENT, TRAIN
+from fastnoisy.shards.labels import Labels
+from fastnoisy.shards.sides import draw_groups
 
 _MOST_HELD_OUT = 5000
 _FEWEST_VERIFIED_HELD_OUT = 20
+_LARGEST_GROUP_SHARE = 0.25
+"""Of the held-out val. One image with more copies, such as a web site's placeholder, would decide the score."""
+_LAST_FORMAT_BY_ID = 2
+"""Of runs and of data sets alike."""
 
 
 @dataclass(frozen=True)
@@ -20,27 +29,105 @@ class Splits:
     val: np.ndarray
     held_out: bool
     """The data set has no val split, so `val` was taken from train."""
+    by_group: bool = True
+
+    def training_labels(self, dataset: Dataset) -> Labels:
+        """Return what the method may see. A run that divides by id does so within its method too."""
+        return replace(dataset.labels.only(self.train), holds_out_by_id=not self.by_group)
+
+    def trained_digests(self, dataset: Dataset) -> np.ndarray:
+        return np.unique(dataset.digests[self.train])
+
+    def val_digests(self, dataset: Dataset) -> np.ndarray:
+        return np.unique(dataset.digests[self.val])
 
 
-def choose_splits(dataset: Dataset, settings: Settings) -> Splits:
-    train, val, best = dataset.split("train"), dataset.split("val"), dataset.labels.best()
-    held_out = not len(val)
-    if len(train) < 1 + held_out:
+def choose_splits(dataset: Dataset, settings: Settings, run_version: int | None = None) -> Splits:
+    """Divide as a run that started at this format version does. Unset, it is that of the data set's own release."""
+    train, val = dataset.split("train"), dataset.split("val")
+    if len(train) < 1 + (not len(val)):
         raise FastnoisyError(
             f"The train split of {dataset.folder} has {len(train)} samples. "
             "Mark more rows or folders of the source as train, and shard it again."
         )
+    if (run_version or dataset.manifest["format_version"]) <= _LAST_FORMAT_BY_ID:
+        return _splits_by_id(dataset, settings)
+    held_out = not len(val)
+    if not held_out and settings.train_fraction == 1:
+        return Splits(train, val, held_out)
+
+    groups, labels = dataset.groups, Labels(dataset.column("given"), dataset.column("verified"))
+    arrivals = _arrivals(dataset)
+    if held_out:
+        drawn = _draw_val(arrivals, groups, labels, len(dataset.classes), settings.seed)
+        val = np.intersect1d(drawn, train, assume_unique=True)
+        train, *arrivals = (ids[~np.isin(groups[ids], groups[drawn])] for ids in (train, *arrivals))
+    if settings.train_fraction < 1:
+        strata, share = _strata(labels, len(dataset.classes)), settings.train_fraction
+        kept = [draw_groups(groups[ids], strata[ids], share, settings.seed, "fraction") for ids in arrivals]
+        train = train[np.isin(groups[train], np.concatenate(kept))]
+    if not (len(train) and len(val)):
+        raise FastnoisyError(
+            f"{dataset.folder} has too few different training images: {len(train)} are left for training and "
+            f"{len(val)} for val, since copies stay on one side. Add images, or a val split."
+        )
+    return Splits(train, val, held_out)
+
+
+def _arrivals(dataset: Dataset) -> list[np.ndarray]:
+    """Return, for each call of `shard`, the training ids in the groups that it began, with any that left since."""
+    ids = np.flatnonzero(dataset.column("split") <= TRAIN)
+    calls = np.searchsorted(dataset.sizes, ids, side="right")
+    _, firsts, groups = np.unique(dataset.groups[ids], return_index=True, return_inverse=True)
+    is_first_call = calls == calls[firsts][groups]
+    ids, calls = ids[is_first_call], calls[is_first_call]
+    return np.split(ids, np.flatnonzero(np.diff(calls)) + 1)
+
+
+def _draw_val(arrivals: list[np.ndarray], groups: np.ndarray, labels: Labels, classes: int, seed: int) -> np.ndarray:
+    """An append adds to val, from its own new groups, only where val has less than half of what the data now merits."""
+    val, best, is_verified = np.empty(0, np.int64), labels.best(), labels.verified != ABSENT
+    samples = verified = 0
+    for ids in arrivals:
+        samples += len(ids)
+        verified += int(is_verified[ids].sum())
+        wants_verified, wanted = _val_size(samples, verified, classes)
+        pool, present = (part[is_verified[part] == wants_verified] for part in (ids, val))
+        if len(pool) and len(present) < wanted / 2:
+            count = min(wanted - len(present), _val_size(len(ids), int(is_verified[ids].sum()), 0)[1])
+            _, members, sizes = np.unique(groups[pool], return_inverse=True, return_counts=True)
+            pool = pool[sizes[members] <= max(_LARGEST_GROUP_SHARE * count, np.median(sizes))]
+            drawn = draw_groups(groups[pool], best[pool], count / len(pool), seed, "val")
+            val = np.concatenate([val, pool[np.isin(groups[pool], drawn)]])
+    return val
+
+
+def _val_size(samples: int, verified: int, classes: int) -> tuple[bool, int]:
+    """Return whether there are enough verified samples to hold out, and how many samples to hold out."""
+    has_enough = verified // 5 >= max(_FEWEST_VERIFIED_HELD_OUT, classes) or verified >= samples / 2
+    return has_enough, max(1, min(verified // 5 if has_enough else samples, samples // 10, _MOST_HELD_OUT))
+
+
+def _strata(labels: Labels, classes: int) -> np.ndarray:
+    return labels.best() + classes * (labels.verified != ABSENT)
+
+
+def _splits_by_id(dataset: Dataset, settings: Settings) -> Splits:
+    """The division that runs of format versions 1 and 2 were started on. It must never change."""
+    train, val, best = dataset.split("train"), dataset.split("val"), dataset.labels.best()
+    held_out = not len(val)
     if held_out:
         is_verified = dataset.labels.verified[train] != ABSENT
-        pool = train[is_verified & ~dataset.labels.reviewed[train]]  # reviewed samples are no fair sample
+        pool = train[is_verified & ~dataset.labels.reviewed[train]]
         count = len(pool) // 5
-        if count < max(_FEWEST_VERIFIED_HELD_OUT, len(dataset.classes)) and len(pool) < len(train) / 2:
+        if count < max(20, len(dataset.classes)) and len(pool) < len(train) / 2:
             pool, count = train if is_verified.mean() >= 0.5 else train[~is_verified], len(train)
-        count = max(1, min(count, len(train) // 10, _MOST_HELD_OUT))
+        count = max(1, min(count, len(train) // 10, 5000))
         val = stratified(pool, best[pool], count, settings.seed, "val")
         train = np.setdiff1d(train, val, assume_unique=True)
     if settings.train_fraction < 1:
         count = max(1, round(settings.train_fraction * len(train)))
-        strata = best[train] + len(dataset.classes) * (dataset.labels.verified[train] != ABSENT)
-        train = stratified(train, strata, count, settings.seed, "fraction")
-    return Splits(train, val, held_out)
+        train = stratified(
+            train, _strata(dataset.labels, len(dataset.classes))[train], count, settings.seed, "fraction"
+        )
+    return Splits(train, val, held_out, by_group=False)

@@ -1,6 +1,7 @@
 """Sources of labelled images, one file to a layout."""
 
-import itertools
+import math
+import re
 
 from braceexpand import braceexpand
 
@@ -54,9 +55,27 @@ def expand_tars(pattern: Place) -> list[Place]:
     if pattern.is_file():
         return [pattern]
     try:
-        names = list(itertools.islice(braceexpand(str(pattern)), MAX_TARS + 1))
+        if _count_names(str(pattern)) <= MAX_TARS:
+            return [locate(name) for name in braceexpand(str(pattern))]
     except ValueError:
         raise FastnoisyError(f"The braces in {pattern} are not balanced. Write data-{{000..127}}.tar.") from None
-    if len(names) > MAX_TARS:
-        raise FastnoisyError(f"{pattern} names more tars than the limit of {MAX_TARS}.")
-    return [locate(name) for name in names]
+    raise FastnoisyError(f"{pattern} names more tars than the limit of {MAX_TARS}.")
+
+
+def _count_names(pattern: str) -> int:
+    """Count from the innermost braces outwards, since braceexpand lists every range before it yields a name."""
+
+    def product(text: str) -> int:
+        return math.prod(map(int, re.findall(r"\0(\d+)\0", text)))
+
+    def count(braces: re.Match[str]) -> str:
+        total = sum(map(product, braces[1].split(",")))
+        if ends := re.fullmatch(r"(-?\d+|[A-Za-z])\.\.(-?\d+|[A-Za-z])(?:\.\.-?(\d+))?", braces[1]):
+            first, last = (ord(end) if end.isalpha() else int(end) for end in ends.group(1, 2))
+            total = abs(last - first) // (int(ends[3] or 1) or 1) + 1
+        return f"\0{total}\0"
+
+    pattern, found = re.sub(r"\\.", "_", pattern), 1
+    while found:
+        pattern, found = re.subn(r"\{([^{}]*)\}", count, pattern)
+    return product(pattern)

@@ -1,7 +1,11 @@
 """Class folders: SOURCE/CLASS/..., or SOURCE/SPLIT/CLASS/..."""
 
+import unicodedata
+from collections import defaultdict
+
 from fastnoisy.errors import FastnoisyError
 from fastnoisy.files import entries
+from fastnoisy.shards.format import SPLITS
 from fastnoisy.shards.sources.listing import SPLIT_NAMES, Listing, Row, build_listing
 from fastnoisy.shards.sources.origins import Files
 from fastnoisy.shards.sources.walking import find_images
@@ -29,7 +33,28 @@ def read(source: Place) -> Listing:
         raise FastnoisyError(f"{source} has no class folders with images in them. {_table_hint(source)}")
     if len({row.given for row in rows}) == 1 and _tables(source):
         raise FastnoisyError(f"{source} has only one class folder, {rows[0].given!r}. {_table_hint(source)}")
+    names = _class_names({(row.split, row.given or "") for row in rows})
+    if any(folder != name for folder, name in names.items()):
+        rows = [row._replace(given=names[row.given or ""]) for row in rows]
     return build_listing(Files(source), rows)
+
+
+def _class_names(folders: set[tuple[str, str]]) -> dict[str, str]:
+    """Take (split, folder name) pairs, and return each name's class.
+
+    Names that differ only in Unicode form, spaces or letter case are one class, spelt as in train. Only where a split
+    has both `A` and `a`, as a set of letters does, is the case kept.
+    """
+    tidy = {name: " ".join(unicodedata.normalize("NFC", name).split()) or name for _, name in folders}
+    spellings: dict[str, dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
+    for split, name in folders:
+        spellings[tidy[name].casefold()][split].add(tidy[name])
+    classes = {}
+    for name, spelling in tidy.items():
+        by_split = spellings[spelling.casefold()]
+        keeps_case = any(len(names) > 1 for names in by_split.values())
+        classes[name] = spelling if keeps_case else min(by_split[min(by_split, key=SPLITS.index)])
+    return classes
 
 
 def _tables(source: Place) -> list[str]:

@@ -24,6 +24,7 @@ from fastnoisy.shards.sources.listing import (
     split_of,
 )
 from fastnoisy.shards.sources.origins import Files
+from fastnoisy.shards.sources.own_folders import is_own_folder
 from fastnoisy.shards.sources.table import label_fields, refuse_ambiguous
 from fastnoisy.urls import Place
 
@@ -53,12 +54,19 @@ def find_tars(source: Place) -> list[Place]:
     """Return the tars of a folder that has no other folders than splits' folders of tars."""
     listed = {name: size for name, size in sorted(entries(source).items()) if not is_clutter(name)}
     folders = [name for name, size in listed.items() if size is None and name != "_tmp"]  # img2dataset's scratch
-    if any(name.casefold() not in SPLIT_NAMES for name in folders):
+    others = [name for name in folders if name.casefold() not in SPLIT_NAMES]
+    if any(_may_hold_samples(source / name) for name in others):
         return []
+    folders = [name for name in folders if name not in others]
     inner = [find_tars(source / name) for name in folders]
     if not all(inner):  # class folders, perhaps beside the tar that they were unpacked from
         return []
     return [source / name for name in listed if name.casefold().endswith(".tar")] + [t for tars in inner for t in tars]
+
+
+def _may_hold_samples(folder: Place) -> bool:
+    names = entries(folder)
+    return not (all(map(is_clutter, names)) or is_own_folder(folder, names))
 
 
 def read(source: Place, tars: list[Place], columns: Columns, workers: int) -> Listing:
