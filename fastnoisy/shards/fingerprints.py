@@ -3,6 +3,7 @@
 A fingerprint is the lowest cosine frequencies of the whole image. It knows no size, and compression hardly moves it.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import lru_cache
@@ -39,7 +40,9 @@ _TABLES = 8
 _SHARED_BITS = 16
 """Keys that differ sooner are not compared. A copy's key has them in half of the tables or more."""
 _NEIGHBOURS = np.arange(-2, 3)
-_BLOCK = 2**14
+_BLOCK = 1024
+_CACHED_VALUES = 2**16
+"""Rows and pixel values at a time, so that the work stays in the processor's cache."""
 
 
 class Miniature(NamedTuple):
@@ -56,14 +59,23 @@ def fingerprints_of(miniatures: Sequence[Miniature]) -> np.ndarray:
     for number, miniature in enumerate(miniatures):
         sizes[miniature.pixels.shape, miniature.height, miniature.width].append(number)
     spectra = np.empty((len(miniatures), _FREQUENCIES, 3, _FREQUENCIES), np.float32)
-    for ((rows, columns, _), height, width), numbers in sizes.items():
-        pixels = np.array([miniatures[number].pixels for number in numbers]).astype(np.float32)
-        down = _cosines(rows, height) @ pixels.reshape(len(numbers), rows, -1)
-        down = down.reshape(-1, columns, 3).swapaxes(1, 2).reshape(-1, columns)
-        spectra[numbers] = (down @ _cosines(columns, width).T).reshape(-1, *spectra.shape[1:])
+    for (shape, _, _), numbers in sizes.items():
+        step = max(1, _CACHED_VALUES // math.prod(shape))
+        for start in range(0, len(numbers), step):
+            batch = numbers[start : start + step]
+            spectra[batch] = _spectra([miniatures[number] for number in batch])
     colours = spectra.transpose(2, 0, 1, 3).reshape(3, len(miniatures), _FREQUENCIES**2)
     detail = np.tensordot(_LUMA, colours, 1)[:, _DETAIL] * _EMPHASIS
     return np.rint(np.hstack([detail, *colours[:, :, _TINT]]) * _UNIT).astype(DTYPE)
+
+
+def _spectra(alike: list[Miniature]) -> np.ndarray:
+    """Return the amplitudes by (image, vertical frequency, colour, horizontal frequency)."""
+    pixels = np.array([miniature.pixels for miniature in alike]).astype(np.float32)
+    count, rows, columns, _ = pixels.shape
+    down = _cosines(rows, alike[0].height) @ pixels.reshape(count, rows, -1)
+    down = down.reshape(-1, columns, 3).swapaxes(1, 2).reshape(-1, columns)
+    return (down @ _cosines(columns, alike[0].width).T).reshape(count, _FREQUENCIES, 3, _FREQUENCIES)
 
 
 @lru_cache(4096)
@@ -99,8 +111,8 @@ class Matcher:
     def _hash(self, fingerprints: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return the rows that are not blank, and their keys by (table, row)."""
         has_detail, keys = np.empty(len(fingerprints), bool), np.empty((_TABLES, len(fingerprints)), np.uint64)
-        for start in range(0, len(fingerprints), 1024):
-            block = slice(start, start + 1024)
+        for start in range(0, len(fingerprints), _BLOCK):
+            block = slice(start, start + _BLOCK)
             detail = fingerprints[block, : len(_DETAIL)].astype(np.float32)
             has_detail[block] = _squares(detail) >= _LEAST_DETAIL**2
             keys[:, block] = np.packbits(detail @ self._projection > 0, axis=1).view(">u8").T

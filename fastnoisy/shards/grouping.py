@@ -53,7 +53,8 @@ def find_leaks(split: np.ndarray, groups: np.ndarray, bridges: np.ndarray, first
 
     Two samples that were both there before `first_new` are left alone: --keep-leaks has put them there.
     """
-    is_new, leaks = np.arange(len(split)) >= first_new, {}
+    is_new = np.arange(len(split)) >= first_new
+    leaks: dict[int, int] = {}
     for winner in (VAL, TEST):
         for winners, losers in ((is_new, True), (~is_new, is_new)):
             staying = (split == winner) & winners

@@ -66,14 +66,16 @@ def _plain_jpeg(encoded: bytes, max_side: int | None, for_shard: bool) -> Stored
         may_be_rotated = b"Exif\0" in encoded or b"tiff:Orientation" in encoded
         if may_be_rotated and not _is_upright(Image.open(io.BytesIO(encoded), formats=["JPEG"])):
             return None
-        # At any scale every coefficient is still read, which is what finds damage.
         if not for_shard:
+            # At the smallest scale every coefficient is still read, which is what finds damage.
             simplejpeg.decode_jpeg(encoded, "GRAY", min_height=1, min_width=1, strict=True)
             return StoredImage(encoded, "jpg", width, height)
         side = min(width, height) // FEWEST_PIXELS
         factor = 8 if side >= 8 else 4 if side >= 4 else 2 if side >= 2 else 1
         rows, columns = height / factor, width / factor
-        pixels = simplejpeg.decode_jpeg(encoded, min_height=math.ceil(rows), min_width=math.ceil(columns), strict=True)
+        pixels = simplejpeg.decode_jpeg(
+            encoded, fastupsample=True, min_height=math.ceil(rows), min_width=math.ceil(columns), strict=True
+        )
     except (ValueError, KeyError):
         return None
     return StoredImage(encoded, "jpg", width, height, _miniature(pixels, rows, columns))

@@ -18,7 +18,7 @@ from fastnoisy.shards.format import ABSENT, digest_of
 from fastnoisy.shards.images import StoredImage, UnusableImageError, prepare_image
 from fastnoisy.shards.noise import Noise, thumbnail
 from fastnoisy.shards.sources.listing import Listing
-from fastnoisy.shards.tar_writing import add_member, end_tar
+from fastnoisy.shards.tar_writing import HEADER_BYTES, add_member, end_tar
 from fastnoisy.urls import Place
 
 PLACE_COLUMNS = ("row", "offset", "length", "width", "height", "digest", "given")
@@ -109,27 +109,28 @@ class Packer:
             file.write(json.dumps(receipt[2:]).encode())
 
     def _pack(self, task: Task, keys: list[str], places: list[int], stamp: str) -> Receipt:
-        stored, quarantined, leaked, known = [], [], [], self.known[task.rows].tolist()
+        stored: list[tuple[int, ...]] = []
+        quarantined, leaked, known = [], [], self.known[task.rows].tolist()
         labels, fingerprints = self._labels(task.rows), np.empty((len(keys), LENGTH), DTYPE)
+        written = 0  # asking the file would be a system call
         with atomic(self.folder / task.name) as temporary:
             with temporary.open("wb", buffering=2**20) as file:
                 images = self._checked(list(zip(keys, places, known, strict=True)))
                 samples = zip(task.rows.tolist(), keys, labels, images, strict=True)
                 for row, key, (given, label), checked in samples:
-                    if checked is None:
-                        continue
                     if isinstance(checked, str):
                         quarantined.append((key, checked))
-                    elif checked.twin is not None:
+                    elif checked and checked.twin is not None:
                         leaked.append((key, checked.twin))
-                    else:
+                    elif checked:
                         image, digest, fingerprints[len(stored)], _ = checked
                         if self.noise and self.noise.kind == "instance":
                             at = np.array([self.first_row + row])
                             given = label = self.noise.corrupt(np.array([label]), at, thumbnail(image.encoded)[None])[0]
                         name = b"%09d" % (self.first_row + row)
-                        add_member(file, name + b".cls", b"%d" % label)
-                        offset = add_member(file, name + b"." + image.extension.encode(), image.encoded)
+                        written += add_member(file, name + b".cls", b"%d" % label)
+                        offset = written + HEADER_BYTES
+                        written += add_member(file, name + b"." + image.extension.encode(), image.encoded)
                         stored.append((row, offset, len(image.encoded), image.width, image.height, digest, given))
                 end_tar(file)
             entry = file_entry(task.name, temporary)

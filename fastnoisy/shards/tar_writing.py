@@ -4,6 +4,8 @@ import tarfile
 from functools import cache
 from typing import BinaryIO
 
+HEADER_BYTES = tarfile.BLOCKSIZE
+
 
 @cache
 def _blank_header() -> tuple[bytes, int]:
@@ -13,14 +15,12 @@ def _blank_header() -> tuple[bytes, int]:
 
 
 def add_member(file: BinaryIO, name: bytes, content: bytes) -> int:
-    """Append a member, and return its content's offset. tarfile would take longer than a small image's decoding."""
+    """Append a member, and return the bytes it takes. tarfile would take longer than a small image's decoding."""
     (blank, checksum), size = _blank_header(), b"%011o" % len(content)
     checksum += sum(name) + sum(size)
-    file.write(b"".join((name, blank[len(name) : 124], size, blank[135:148], b"%06o" % checksum, blank[154:])))
-    offset = file.tell()
-    file.write(content)
-    file.write(bytes(-len(content) % tarfile.BLOCKSIZE))
-    return offset
+    padding = bytes(-len(content) % tarfile.BLOCKSIZE)
+    header = name, blank[len(name) : 124], size, blank[135:148], b"%06o" % checksum, blank[154:]
+    return file.write(b"".join((*header, content, padding)))
 
 
 def end_tar(file: BinaryIO) -> None:

@@ -6,6 +6,7 @@ import os
 import stat
 import unicodedata
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Protocol
 
 import numpy as np
@@ -44,6 +45,14 @@ class Files:
     def is_remote(self) -> bool:
         return isinstance(self.root, Url)
 
+    @cached_property
+    def _prefix(self) -> str:
+        return os.path.join(str(self.root), "")
+
+    def _path(self, name: str) -> str:
+        """Join as os.path does, which takes a twentieth of a small image's time."""
+        return name if name.startswith("/") else self._prefix + name
+
     def read(self, key: str, place: int) -> bytes:
         if place != NOWHERE:
             number, offset, size = self.members[place].tolist()
@@ -60,12 +69,11 @@ class Files:
                 content = (self.root / name).read_bytes()
                 _check_size(len(content))
                 return content
-            path = os.path.join(self.root, name)
+            path = self._path(name)
             if "\0" in name or not stat.S_ISREG((status := os.stat(path)).st_mode):
                 return None
             _check_size(status.st_size)
-            with open(path, "rb", buffering=0) as file:
-                return file.readall()
+            return _read_whole(path, status.st_size)
         except PermissionError:
             raise UnusableImageError("the file's permissions forbid reading it") from None
         except OSError as error:
@@ -77,9 +85,7 @@ class Files:
         if isinstance(self.root, Url):
             return None
         try:
-            status = os.stat(
-                os.path.join(self.root, key) if place == NOWHERE else str(self.tars[self.members[place, 0]])
-            )
+            status = os.stat(self._path(key) if place == NOWHERE else str(self.tars[self.members[place, 0]]))
         except (OSError, ValueError):
             return None
         return status.st_size, status.st_mtime_ns
@@ -88,6 +94,18 @@ class Files:
 def _check_size(size: int) -> None:
     if size > MAX_FILE_BYTES:
         raise UnusableImageError(f"the file is past the limit of {MAX_FILE_BYTES} bytes")
+
+
+def _read_whole(path: str, size: int) -> bytes:
+    """Read a file whose size is known, in half of the system calls that `open` makes."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        content = os.read(descriptor, size)
+        while len(content) < size and (rest := os.read(descriptor, size - len(content))):
+            content += rest
+        return content
+    finally:
+        os.close(descriptor)
 
 
 def _read_member(tar: Place, offset: int, size: int) -> bytes:
