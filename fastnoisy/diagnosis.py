@@ -35,19 +35,15 @@ def doctor(data: PathLike | None = None) -> dict[str, Any]:
     cluster = join_cluster()
     checks: list[tuple[str, bool, Callable[[], str], str]] = [
         ("device", True, partial(_device, cluster), "Check the driver with nvidia-smi."),
-        (
-            "decoder torchvision",
-            True,
-            partial(_decoder, "torchvision", cluster),
-            "Install the torchvision of your torch.",
-        ),
+        ("decoder torchvision", True, partial(_decoder, "torchvision", cluster), "Install simplejpeg again."),
         ("decoder dali", False, partial(_decoder, "dali", cluster), "Install the DALI wheel of your CUDA version."),
         ("engine torch", True, partial(_engine, "torch", cluster), "Install torch again."),
         ("engine deepspeed", False, partial(_engine, "deepspeed", cluster), "Install the `deepspeed` extra again."),
     ]
     if cluster.device.type == "cuda":
         checks += [
-            ("decoder nvjpeg", False, partial(_decoder, "nvjpeg", cluster), "Use --loader torchvision."),
+            ("decoder nvjpeg", False, partial(_decoder, "nvjpeg", cluster), "Install the torchcodec of your CUDA."),
+            ("decoder nvimgcodec", False, partial(_decoder, "nvimgcodec", cluster), "Install the `dali` extra again."),
             ("kernels", False, partial(_kernels, cluster), "Install triton and a C compiler, or use --kernels torch."),
         ]
     if data is not None:

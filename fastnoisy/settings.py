@@ -138,8 +138,10 @@ class Settings:
     """auto is DeepSpeed on several GPUs, where it is installed."""
     zero_stage: Annotated[int, Ge(1), Le(3)] = 1
     """DeepSpeed's ZeRO stage."""
-    loader: Literal["auto", "dali", "torchvision", "nvjpeg"] = "auto"
-    """The image decoder. On a GPU, auto is DALI where it is installed, and otherwise nvjpeg."""
+    loader: Literal["auto", "dali", "nvimgcodec", "nvjpeg", "torchvision"] = "auto"
+    """The image decoder. On a GPU, auto times the installed ones and takes the fastest that is right."""
+    cache: Switch = "auto"
+    """Decode each image once, and keep it on the device. auto is on where the images fit, unless --loader is named."""
     workers: Count | None = None
     """Decoding threads of each rank; chosen from the cores if unset."""
     accumulation: Count = 1
@@ -163,7 +165,7 @@ class Settings:
 
 
 RUNTIME_SETTINGS = frozenset(
-    """engine zero_stage loader workers accumulation precision kernels compile cuda_graphs log_every
+    """engine zero_stage loader cache workers accumulation precision kernels compile cuda_graphs log_every
     checkpoint_minutes keep_checkpoints wandb""".split()  # noqa: SIM905
 )
 """They say how a run is computed and not what, so a resumed run may change them."""

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fastnoisy import FastnoisyError
-from fastnoisy.kernels.crop_triton import crop_batch
+from fastnoisy.kernels.crop_triton import crop_batch, layout_of
 
 SCALE = torch.tensor([1.0, 0.5, 0.25], device=DEVICE) / 255
 SHIFT = torch.tensor([0.0, -1.0, 1.0], device=DEVICE)
@@ -20,7 +20,7 @@ def test_matches_interpolate(seed, size, dtype):
     images = [planar.to(DEVICE), interleaved.permute(1, 2, 0).contiguous().permute(2, 0, 1).to(DEVICE)]
     extents = rng.integers(1, sides + 1)
     windows, flips = np.hstack([rng.integers(sides - extents + 1), extents]), rng.random(2) < 0.5
-    out = crop_batch(images, windows, flips, size, SCALE, SHIFT, dtype)
+    out = crop_batch(layout_of(images), windows, flips, size, SCALE, SHIFT, dtype)
     assert out.is_contiguous(memory_format=torch.channels_last)
     for actual, image, (x, y, w, h), flip in zip(out, images, windows, flips, strict=True):
         window = image[None, :, y : y + h, x : x + w].double()
@@ -32,4 +32,4 @@ def test_matches_interpolate(seed, size, dtype):
 def test_window_outside_the_image_is_refused():
     image = torch.zeros(3, 8, 8, dtype=torch.uint8, device=DEVICE)
     with pytest.raises(FastnoisyError, match="inside"):
-        crop_batch([image], np.array([[1, 0, 8, 8]]), np.array([False]), 4, SCALE, SHIFT, torch.float32)
+        crop_batch(layout_of([image]), np.array([[1, 0, 8, 8]]), np.array([False]), 4, SCALE, SHIFT, torch.float32)

@@ -1,3 +1,5 @@
+import io
+import re
 import shutil
 
 import numpy as np
@@ -6,13 +8,15 @@ import torch
 from helpers import colour_of, noisy_rows
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import Image
+from torchvision.transforms.v2 import functional as transforms
 
 from fastnoisy import FastnoisyError
 from fastnoisy.batches import Stream
 from fastnoisy.cluster import Cluster
 from fastnoisy.loading.crops import random_windows
 from fastnoisy.loading.decoder import Pixels
-from fastnoisy.loading.loader import Loader, choose_decoder
+from fastnoisy.loading.loader import Loader, choose_decoder, usable_decoders
 from fastnoisy.loading.order import evaluation_plans, training_plans
 from fastnoisy.loading.torchvision_decoder import TorchvisionDecoder
 from fastnoisy.settings import Settings
@@ -78,14 +82,32 @@ def test_batches_are_mixed_and_differ_between_epochs_and_seeds(dataset):
 
 
 @pytest.mark.parametrize("size", [12, 40])
-def test_the_decoders_agree(dataset, size):
-    from fastnoisy.loading.nvjpeg_decoder import NvjpegDecoder
+@pytest.mark.parametrize("name", ["dali", "nvjpeg", "nvimgcodec"])
+def test_the_decoders_agree(dataset, name, size):
+    if name not in usable_decoders(CPU):
+        pytest.skip("on the CPU it needs Triton's interpreter")
+    plans = plans_of(dataset, [Stream(np.arange(16), 8)], size=size)
+    assert all(0 < plan.flips.sum() < 8 for plan in plans)
+    reference, other = (choose_decoder(each, CPU)(dataset, LEVELS, 2) for each in ("torchvision", name))
+    for plan, batch in zip(plans, [other.decode(plan) for plan in plans], strict=True):
+        assert (batch - reference.decode(plan)).abs().mean((1, 2, 3)).max() < 1
 
-    (plan,) = plans_of(dataset, [Stream(np.arange(24), 24)], size=size)
-    assert 0 < plan.flips.sum() < 24
-    reference = TorchvisionDecoder(dataset, LEVELS, 2).decode(plan)
-    for other in (choose_decoder("dali", CPU), *([] if torch.cuda.is_available() else [NvjpegDecoder])):
-        assert (other(dataset, LEVELS, 2).decode(plan) - reference).abs().mean((1, 2, 3)).max() < 1
+
+def test_the_cpu_decoder_gives_the_pixels_of_pillow_and_torchvision(dataset):
+    (plan,) = plans_of(dataset, [Stream(np.arange(10), 10)])
+    batch = TorchvisionDecoder(dataset, LEVELS, 2).decode(plan)
+    for actual, sample, (left, top, width, height), flip in zip(batch, plan.ids, plan.windows, plan.flips, strict=True):
+        image = transforms.pil_to_tensor(Image.open(io.BytesIO(dataset.read(sample))).convert("RGB"))
+        expected = transforms.resized_crop(image, top, left, height, width, [16, 16])
+        assert (actual - (expected.flip(2) if flip else expected)).abs().max() <= 1
+
+
+def test_dali_decodes_no_windows_and_hands_over_a_copy(dataset, monkeypatch):
+    """Each would be right on the CPU. On a GPU they can segfault, decode on the CPU, or break a graph's capture."""
+    monkeypatch.delattr(torch, "from_dlpack")
+    decoder = choose_decoder("dali", CPU)(dataset, LEVELS, 1)
+    decoder.decode(plans_of(dataset, [Stream(np.arange(4), 4)])[0])
+    assert set(re.findall(rb"decoders__[A-Za-z]+", decoder._pipeline.serialize())) == {b"decoders__Image"}
 
 
 @pytest.mark.parametrize(("fault", "message"), [(lambda x: x.flip(1), "differs"), (lambda x: x.view(5, 5), "failed")])

@@ -18,7 +18,7 @@ from fastnoisy.settings import AuditSettings, Settings
 from fastnoisy.shards.dataset import Dataset
 from fastnoisy.training.checkpoints import checksum
 from fastnoisy.training.hardware import keep_freed_memory
-from fastnoisy.training.trained import Trained, build_evaluator, build_method
+from fastnoisy.training.trained import Trained, build_method, evaluator_for_pass
 from fastnoisy.urls import Place
 
 DEFAULT_MODEL = "vit_small_patch14_dinov2.lvd142m"
@@ -85,7 +85,10 @@ class Features:
 
         def work() -> None:
             keep_freed_memory()
-            evaluator = build_evaluator(self._method, self.dataset, replace(self.cluster, rank=0, size=1))
+            size = self._size or self._method.module.backbone.image_size
+            own_ids = self._train[np.isin(self._train // _PART, own)]
+            alone = replace(self.cluster, rank=0, size=1)
+            evaluator = evaluator_for_pass(self._method, self.dataset, own_ids, size, alone)
             with progress_bar() as bar:
                 task = bar.add_task("Features", total=len(own) * _PART, note="")
                 for part in own:
@@ -93,7 +96,7 @@ class Features:
                     rows = np.zeros((len(wanted), self._method.module.backbone.features), np.float16)
                     in_train = np.intersect1d(wanted, self._train)
                     for block in np.array_split(in_train, len(in_train) // 1024 + 1):
-                        values = evaluator.features(block, self._size or self._method.module.backbone.image_size)
+                        values = evaluator.features(block, size)
                         rows[block - wanted[0]] = values.clamp(-6e4, 6e4).half().cpu().numpy()
                         bar.advance(task, len(block) * _PART / len(in_train))
                     with atomic(self.folder / self._names[part]) as temporary, temporary.open("wb") as file:

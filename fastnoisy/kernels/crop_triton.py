@@ -65,8 +65,13 @@ def _crop(
         tl.store(target + channel, value, pixels < size * size)
 
 
+def layout_of(images: list[torch.Tensor]) -> np.ndarray:
+    """Return a row for each uint8 image of shape (3, height, width): its address, its strides and its shape."""
+    return np.array([(image.data_ptr(), *image.stride(), *image.shape) for image in images], np.int64).reshape(-1, 7)
+
+
 def crop_batch(
-    images: list[torch.Tensor],
+    layout: np.ndarray,
     windows: np.ndarray,
     flips: np.ndarray,
     size: int,
@@ -74,11 +79,10 @@ def crop_batch(
     shift: torch.Tensor,
     dtype: torch.dtype,
 ) -> torch.Tensor:
-    """Return `window * scale + shift` for uint8 images of shape (3, height, width), as one channels_last batch.
+    """Return `window * scale + shift` for the images that `layout` describes, as one channels_last batch.
 
     A window is (left, top, width, height). `scale` and `shift` have one fp32 value for each channel.
     """
-    layout = np.array([(image.data_ptr(), *image.stride(), *image.shape) for image in images], np.int64).reshape(-1, 7)
     address, plane, pitch, step, channels, full_height, full_width = layout.T
     left, top, width, height = windows.T
     outside = (
@@ -86,9 +90,9 @@ def crop_batch(
     )
     if (outside | (channels != 3)).any():
         raise FastnoisyError("Each image needs three channels, and a window that lies inside it.")
-    table = torch.empty(len(images), _FIELDS.value, dtype=torch.int64, pin_memory=scale.is_cuda)
+    table = torch.empty(len(layout), _FIELDS.value, dtype=torch.int64, pin_memory=scale.is_cuda)
     table.numpy()[:, :7] = np.stack([address + top * pitch + left * step, plane, pitch, step, width, height, flips], 1)
-    out = new_output(scale.new_empty(0, dtype=dtype), len(images), size, size, 3)
-    grid = (len(images), triton.cdiv(size * size, _PIXELS))
+    out = new_output(scale.new_empty(0, dtype=dtype), len(layout), size, size, 3)
+    grid = (len(layout), triton.cdiv(size * size, _PIXELS))
     launch(_crop, grid, table.to(scale.device, non_blocking=True), scale, shift, out, size, _PIXELS)
     return out.to(dtype).permute(0, 3, 1, 2)

@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import ClassVar
 
 import torch
 
@@ -38,11 +37,22 @@ class Pixels:
 
 
 class Decoder(ABC):
-    name: ClassVar[str]
+    name: str
 
     def __init__(self, dataset: Images, pixels: Pixels, workers: int) -> None:
         self.dataset, self.pixels, self.workers = dataset, pixels, workers
 
+    def reset(self) -> None:  # noqa: B027
+        """Let go of whatever a failed batch may have left broken."""
+
     @abstractmethod
     def decode(self, plan: Plan) -> torch.Tensor:
         """Return the plan's images in the form of `self.pixels`, in memory of their own."""
+
+
+class WholeImageDecoder(Decoder):
+    """A decoder that can also hand out images uncropped, which is what the cache holds."""
+
+    @abstractmethod
+    def whole_images(self, ids: list[int]) -> list[torch.Tensor]:
+        """Return uint8 tensors of shape (3, height, width), on any device. The next call may overwrite them."""

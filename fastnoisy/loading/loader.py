@@ -5,6 +5,7 @@ import time
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from importlib import import_module
 from importlib.util import find_spec
 
 import torch
@@ -12,42 +13,74 @@ import torch
 from fastnoisy.batches import Batch
 from fastnoisy.console import say
 from fastnoisy.errors import FastnoisyError
-from fastnoisy.kernels.dispatch import use_triton
+from fastnoisy.kernels.dispatch import INTERPRETED, use_triton
 from fastnoisy.loading.decoder import Decoder, Pixels
 from fastnoisy.loading.images import Images
 from fastnoisy.loading.order import Plan
 from fastnoisy.loading.torchvision_decoder import TorchvisionDecoder
 from fastnoisy.processes import usable_cores
 
-_AHEAD = 2
+_AHEAD = 5
+"""Batches that are decoded ahead of the step, as in MLPerf's ResNet50."""
+_STEPS_QUEUED = 2
+"""Steps that the host may run ahead of the GPU."""
 _MOST_WORKERS = 12
+"""More threads only queue for the GIL."""
 _MOST_FAILURES = 3
 _TOLERANCE = 6.0
 """Of an image's mean difference between decoders, in levels of 255. Chroma upsampling alone gives up to about 3."""
 
+_DECODERS = {
+    # name: the class, the library that it needs, and how to get that
+    "torchvision": ("torchvision_decoder:TorchvisionDecoder", "simplejpeg", "Install fastnoisy again"),
+    "nvjpeg": ("gpu_decoders:NvjpegDecoder", "torchcodec", "Install torchcodec"),
+    "nvimgcodec": ("gpu_decoders:NvimgcodecDecoder", "nvidia.nvimgcodec", "Install fastnoisy's `dali` extra"),
+    "dali": ("dali_decoder:DaliDecoder", "nvidia.dali", "Install fastnoisy's `dali` extra"),
+}
+_NEED_TRITON = ("nvjpeg", "nvimgcodec")
+
+
+def _is_installed(library: str) -> bool:
+    return find_spec(library.partition(".")[0]) is not None and find_spec(library) is not None
+
 
 def has_dali() -> bool:
-    return find_spec("nvidia") is not None and find_spec("nvidia.dali") is not None
+    return _is_installed("nvidia.dali")
+
+
+def obstacle(name: str, device: torch.device) -> str | None:
+    """Return why a decoder cannot be used here, or None if it can."""
+    _, library, remedy = _DECODERS[name]
+    if not _is_installed(library):
+        return f"The {name} decoder needs {library}, which is not installed. {remedy}, or use --loader auto."
+    if name in _NEED_TRITON and not (use_triton("auto", device) or INTERPRETED):
+        return f"--loader {name} needs a CUDA device and Triton. Use --loader auto."
+    return None
+
+
+def usable_decoders(device: torch.device) -> list[str]:
+    return [name for name in _DECODERS if obstacle(name, device) is None]
 
 
 def choose_decoder(name: str, device: torch.device) -> type[Decoder]:
-    if name == "auto" and device.type == "cuda":
-        name = "dali" if has_dali() else "nvjpeg" if use_triton("auto", device) else "torchvision"
-    if name == "dali":
-        if not has_dali():
-            raise FastnoisyError(
-                "DALI is not installed. Install fastnoisy's `dali` extra, or use --loader torchvision."
-            )
-        from fastnoisy.loading.dali_decoder import DaliDecoder
+    if reason := obstacle(name, device):
+        raise FastnoisyError(reason)
+    module, _, attribute = _DECODERS[name][0].partition(":")
+    return getattr(import_module(f"fastnoisy.loading.{module}"), attribute)
 
-        return DaliDecoder
-    if name == "nvjpeg":
-        if not use_triton("auto", device):
-            raise FastnoisyError("--loader nvjpeg needs a CUDA device and Triton. Use --loader auto.")
-        from fastnoisy.loading.nvjpeg_decoder import NvjpegDecoder
 
-        return NvjpegDecoder
-    return TorchvisionDecoder
+def default_workers(device: torch.device) -> int:
+    """On a GPU, one core is left for launching the step."""
+    return max(1, min(usable_cores() - (device.type == "cuda"), _MOST_WORKERS))
+
+
+def disagreement(images: torch.Tensor, expected: torch.Tensor, pixels: Pixels) -> str | None:
+    """Return how a batch differs from the CPU decoder's, or None if they agree."""
+    if images.shape != expected.shape:
+        return f"gave images of shape {tuple(images.shape)}"
+    levels = (images.float() - expected.float()).abs() / pixels.scale[:, None, None]
+    worst = levels.mean((1, 2, 3)).max().item()
+    return None if worst <= _TOLERANCE else f"differs from the CPU's by {worst:.1f} of 255 levels"
 
 
 class Loader:
@@ -58,7 +91,7 @@ class Loader:
 
     def __init__(self, dataset: Images, pixels: Pixels, decoder: type[Decoder], workers: int | None = None) -> None:
         self._device, self._on_gpu = pixels.device, pixels.device.type == "cuda"
-        workers = workers or max(1, min(usable_cores() - self._on_gpu, _MOST_WORKERS))
+        workers = workers or default_workers(self._device)
         self._reference = TorchvisionDecoder(dataset, pixels, workers)
         self.decoder = self._reference if decoder is TorchvisionDecoder else decoder(dataset, pixels, workers)
         self._checked, self._failures = False, 0
@@ -88,7 +121,7 @@ class Loader:
             )
             if not loading:
                 return
-            if len(in_use) == _AHEAD:
+            if len(in_use) == _STEPS_QUEUED:
                 in_use.popleft().synchronize()  # bounds the batches in flight; the GPU still has a step queued
             started = time.perf_counter()
             batch, ready = loading.popleft().result()
@@ -119,16 +152,12 @@ class Loader:
             images, self._failures = self._reference.decode(plan), self._failures + 1
             if self._failures == _MOST_FAILURES:
                 return self._fall_back(images, f"failed {_MOST_FAILURES} times in a row ({error!r:.300})")
-            # One odd file must not slow the rest of the run. It leaves DALI's pipeline invalid, so start a new one.
-            self.decoder = type(self.decoder)(self.decoder.dataset, self.decoder.pixels, self.decoder.workers)
+            self.decoder.reset()  # one odd file must not slow the rest of the run
             return images
         if not self._checked:
             self._checked, expected = True, self._reference.decode(plan)
-            if images.shape != expected.shape:
-                return self._fall_back(expected, f"gave images of shape {tuple(images.shape)}")
-            levels = (images.float() - expected.float()).abs() / self._reference.pixels.scale[:, None, None]
-            if not (worst := levels.mean((1, 2, 3)).max().item()) <= _TOLERANCE:
-                return self._fall_back(expected, f"differs from torchvision by {worst:.1f} of 255 levels")
+            if fault := disagreement(images, expected, self._reference.pixels):
+                return self._fall_back(expected, fault)
         return images
 
     def _fall_back(self, images: torch.Tensor, reason: str) -> torch.Tensor:

@@ -1,36 +1,53 @@
-"""Decoding on the CPU with torchvision, in threads that write straight into the (pinned) batch."""
+"""Decoding on the CPU, in threads that write straight into the (pinned) batch. Other decoders are checked against it.
 
-import warnings
-from collections.abc import Iterator
+Its pixels are those of torchvision's `decode_image` and antialiased `resize`: libjpeg-turbo, then torch's interpolate.
+"""
+
+import io
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import numpy as np
+import simplejpeg
 import torch
-from torchvision.io import ImageReadMode, decode_image
+from PIL import Image
 
 from fastnoisy.errors import FastnoisyError
-from fastnoisy.loading.decoder import Decoder, Pixels
+from fastnoisy.loading.decoder import Pixels, WholeImageDecoder
 from fastnoisy.loading.images import Images
 from fastnoisy.loading.order import Plan
 
-warnings.filterwarnings("ignore", "The image decoding and encoding capabilities of TorchVision", DeprecationWarning)
+_FIRST_BYTE_OF_JPEG = 0xFF
 
 
-def decode_sample(dataset: Images, sample: int, encoded: np.ndarray) -> torch.Tensor:
-    """Return a whole image as uint8 (3, height, width)."""
+def is_jpeg(encoded: np.ndarray) -> bool:
+    """A stored image is a JPEG or a PNG."""
+    return encoded[0] == _FIRST_BYTE_OF_JPEG
+
+
+def decode_sample(dataset: Images, sample: int, encoded: np.ndarray) -> np.ndarray:
+    """Return a whole image as uint8 (height, width, 3)."""
     try:
-        image = decode_image(torch.from_numpy(encoded), ImageReadMode.RGB)
-        if image.shape != (3, dataset.height[sample], dataset.width[sample]):
-            raise RuntimeError("its size is not the one in the index")
-    except RuntimeError as error:
+        image = _decode(encoded)
+        if image.shape != (dataset.height[sample], dataset.width[sample], 3):
+            raise ValueError("its size is not the one in the index")
+    except (OSError, SyntaxError, ValueError) as error:
         raise FastnoisyError(
-            f"{dataset.describe(sample)} cannot be decoded: {str(error).splitlines()[0]}. "
+            f"{dataset.describe(sample)} cannot be decoded: {error}. "
             f"Look for damage with `fastnoisy inspect DATA --verify`."
         ) from error
     return image
 
 
-class TorchvisionDecoder(Decoder):
+def _decode(encoded: np.ndarray) -> np.ndarray:
+    if is_jpeg(encoded):
+        with suppress(ValueError):  # simplejpeg refuses rare kinds of chroma subsampling
+            return simplejpeg.decode_jpeg(encoded, "RGB", strict=False)
+    return np.array(Image.open(io.BytesIO(encoded.data), formats=["PNG", "JPEG"]).convert("RGB"))
+
+
+class TorchvisionDecoder(WholeImageDecoder):
     name = "torchvision"
 
     def __init__(self, dataset: Images, pixels: Pixels, workers: int) -> None:
@@ -38,24 +55,48 @@ class TorchvisionDecoder(Decoder):
         self._pool = ThreadPoolExecutor(workers, "decode")
 
     def decode(self, plan: Plan) -> torch.Tensor:
-        count, pinned = len(plan.ids), self.pixels.device.type == "cuda"
-        batch = torch.empty(count, plan.size, plan.size, 3, dtype=torch.uint8, pin_memory=pinned)
-        out, rows = batch.numpy(), enumerate(self.dataset.read_many(plan.ids.tolist()))
-        if self.workers == 1:
-            self._fill(out, plan, rows)
-        else:  # the threads take rows from the one iterator until it is empty
-            list(self._pool.map(lambda _: self._fill(out, plan, rows), range(self.workers)))
-        return self.pixels.normalise(batch)
+        return self.crop(plan, self._reader(plan.ids.tolist()))
 
-    def _fill(self, out: np.ndarray, plan: Plan, rows: Iterator[tuple[int, np.ndarray]]) -> None:
-        ids, windows, flips = plan.ids.tolist(), plan.windows.tolist(), plan.flips.tolist()
-        for row, encoded in rows:
+    def whole_images(self, ids: list[int]) -> list[torch.Tensor]:
+        image_of, images = self._reader(ids), {}
+
+        def keep(row: int) -> None:
+            images[row] = torch.from_numpy(image_of(row).transpose(2, 0, 1))
+
+        self._for_each_row(keep, len(ids))
+        return [images[row] for row in range(len(ids))]
+
+    def crop(self, plan: Plan, image_of: Callable[[int], np.ndarray]) -> torch.Tensor:
+        """Return the plan's batch, given the whole image of each of its rows."""
+        count, size = len(plan.ids), plan.size
+        batch = torch.empty(count, size, size, 3, dtype=torch.uint8, pin_memory=self.pixels.device.type == "cuda")
+        out, windows, flips = batch.numpy(), plan.windows.tolist(), plan.flips.tolist()
+
+        def fill(row: int) -> None:
             left, top, width, height = windows[row]
             # Views are taken in numpy: each torch call gives up the GIL, and many threads then queue to get it back.
-            image = decode_sample(self.dataset, ids[row], encoded).numpy().transpose(1, 2, 0)
             # The copy pays for itself: only a dense channels_last input takes interpolate's fast path.
-            window = image[top : top + height, left : left + width].copy().reshape(1, height, width, 3)
+            window = image_of(row)[top : top + height, left : left + width].copy().reshape(1, height, width, 3)
             resized = torch.nn.functional.interpolate(
-                torch.from_numpy(window.transpose(0, 3, 1, 2)), (plan.size, plan.size), mode="bilinear", antialias=True
+                torch.from_numpy(window.transpose(0, 3, 1, 2)), (size, size), mode="bilinear", antialias=True
             )
             out[row] = (resized.flip(3) if flips[row] else resized).numpy()[0].transpose(1, 2, 0)
+
+        self._for_each_row(fill, count)
+        return self.pixels.normalise(batch)
+
+    def _reader(self, ids: list[int]) -> Callable[[int], np.ndarray]:
+        encoded = self.dataset.read_many(ids)
+        return lambda row: decode_sample(self.dataset, ids[row], encoded[row])
+
+    def _for_each_row(self, work: Callable[[int], None], count: int) -> None:
+        rows = iter(range(count))
+
+        def drain() -> None:
+            for row in rows:  # the threads take rows from the one iterator until it is empty
+                work(row)
+
+        helpers = [self._pool.submit(drain) for _ in range(self.workers - 1)]
+        drain()
+        for helper in helpers:
+            helper.result()

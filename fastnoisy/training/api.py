@@ -6,16 +6,21 @@ from dataclasses import asdict, replace
 from importlib.util import find_spec
 from typing import Any
 
+import numpy as np
 import torch
 
 from fastnoisy.cluster import join_cluster
 from fastnoisy.console import say
 from fastnoisy.errors import FastnoisyError
 from fastnoisy.files import write_json
+from fastnoisy.loading.cache import CachedDecoder
+from fastnoisy.loading.crashes import watched
+from fastnoisy.loading.loader import choose_decoder
 from fastnoisy.locks import exclusive
 from fastnoisy.methods import find_method
 from fastnoisy.settings import resolve
 from fastnoisy.shards.dataset import Dataset
+from fastnoisy.training.decoding import CPU_DECODER, choose_for_run, should_cache
 from fastnoisy.training.engines import choose_engine
 from fastnoisy.training.evaluation import scored_samples
 from fastnoisy.training.hardware import accelerate
@@ -52,20 +57,32 @@ def train(data: PathLike, run: PathLike, *, recipe: PathLike | None = None, **op
 
     torch.manual_seed(settings.seed % 2**63)
     method = build_method(settings, len(dataset.classes), cluster, pretrained=settings.pretrained and not resumes)
-    settings, evaluator = method.settings, build_evaluator(method, dataset, cluster)
+    settings = method.settings
+    if settings.loader != "auto":
+        choose_decoder(settings.loader, cluster.device)  # refuses before anything is written
+    used_ids = np.union1d(splits.train, splits.val)
+    cached = should_cache(method, dataset, used_ids, cluster)
     acceleration = accelerate(method, settings, cluster, engine_kind.name, len(splits.train))
 
     with ExitStack() as stack:
         holds: list[Callable[[], None]] = []
         cluster.on_main(lambda: holds.append(stack.enter_context(exclusive(folder.path))))
-        cluster.on_main(lambda: folder.claim(settings, dataset))
+        record = cluster.on_main(lambda: folder.claim(settings, dataset))
+        decoder, trials = choose_for_run(settings, dataset, used_ids, cached, record, cluster)
+        if trials != record["decoder_trials"]:
+            cluster.on_main(lambda: write_json(folder.record, record | {"decoder_trials": trials}))
+        if settings.loader == "auto" and decoder != CPU_DECODER:
+            stack.enter_context(watched(record["id"], cluster.rank, decoder))
+        evaluator = build_evaluator(method, dataset, cluster, decoder)
+        if cached:
+            evaluator.loader.decoder = CachedDecoder(evaluator.loader.decoder, dataset, used_ids, cluster)
         engine = stack.enter_context(closing(engine_kind(method.module, settings, cluster)))
         used = {"given": len(labels.with_given()), "verified": len(labels.with_verified())}
         val_labels = "verified" if scored_samples(splits.val, dataset.labels)[1] else "given"
         say(
             f"Training {settings.model} with {settings.method} on {used['given']} given and "
             f"{used['verified']} verified labels: {cluster.size} x {cluster.device.type}, {engine.name} engine, "
-            f"{evaluator.loader.decoder.name} decoder."
+            f"{decoder} decoder{', cached' if cached else ''}, batch size {settings.batch_size}."
         )
         if reviewed := int(labels.reviewed.sum()):
             used["reviewed"] = reviewed
@@ -95,6 +112,8 @@ def train(data: PathLike, run: PathLike, *, recipe: PathLike | None = None, **op
             "device": cluster.device.type,
             "engine": engine.name,
             "loader": evaluator.loader.decoder.name,
+            "cached": isinstance(evaluator.loader.decoder, CachedDecoder),
+            "decoder_trials": trials,
             **asdict(acceleration),
         }
         cluster.on_main(lambda: write_json(folder.summary, summary))
@@ -108,7 +127,9 @@ def eval(
     trained = Trained.load(run, checkpoint)
     dataset, position = Dataset(data or trained.record["data"]), trained.position
     ids = trained.split(dataset, split)
-    score = trained.evaluator(dataset).score(ids, trained.labels(dataset, ids), trained.classes, position.image_size)
+    score = trained.evaluator(dataset, ids).score(
+        ids, trained.labels(dataset, ids), trained.classes, position.image_size
+    )
     return {
         "split": split,
         "checkpoint": checkpoint,

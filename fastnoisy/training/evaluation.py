@@ -26,30 +26,28 @@ class Evaluator:
     loader: Loader
     cluster: Cluster
 
-    def _outputs(
-        self, network: Callable[[torch.Tensor], torch.Tensor], ids: np.ndarray, size: int
-    ) -> Iterator[tuple[torch.Tensor, torch.Tensor, torch.Tensor]]:
-        """Yield this rank's outputs, with each row's place in the sorted `ids` and its weight of 0 or 1."""
+    def _features(self, ids: np.ndarray, size: int) -> Iterator[tuple[torch.Tensor, torch.Tensor, torch.Tensor]]:
+        """Yield this rank's features, with each row's place in the sorted `ids` and its weight of 0 or 1."""
         self.method.module.eval()
+        network = self.method.module.backbone.inference(self.loader.decoder.pixels.dtype)
         known = torch.from_numpy(ids).to(self.cluster.device)
         for batch in self.loader.batches(evaluation_plans(self.dataset, ids, self.method.settings, size, self.cluster)):
             yield network(batch.images), torch.searchsorted(known, batch.ids), batch.weights
 
     @torch.no_grad()
     def _collect(
-        self, network: Callable[[torch.Tensor], torch.Tensor], width: int, ids: np.ndarray, size: int
+        self, head: Callable[[torch.Tensor], torch.Tensor], width: int, ids: np.ndarray, size: int
     ) -> torch.Tensor:
         out = torch.zeros(len(ids), width, device=self.cluster.device)
-        for values, places, weights in self._outputs(network, ids, size):
-            out.index_add_(0, places, values * weights[:, None])
+        for features, places, weights in self._features(ids, size):
+            out.index_add_(0, places, head(features) * weights[:, None])
         return self.cluster.sum(out)
 
     def logits(self, ids: np.ndarray, size: int) -> torch.Tensor:
-        return self._collect(self.method.module.classify, self.method.classes, ids, size)
+        return self._collect(self.method.module.head, self.method.classes, ids, size)
 
     def features(self, ids: np.ndarray, size: int) -> torch.Tensor:
-        backbone = self.method.module.backbone
-        return self._collect(backbone, backbone.features, ids, size)
+        return self._collect(torch.nn.Identity(), self.method.module.backbone.features, ids, size)
 
     @torch.no_grad()
     def score(
@@ -61,7 +59,8 @@ class Evaluator:
         with_label = self.method.reads_given_label and on_verified and (given != ABSENT).any()
         readable = torch.from_numpy(given.clip(min=0)).to(self.cluster.device)
         predictions = torch.zeros(2, len(scored), dtype=torch.long, device=self.cluster.device)
-        for logits, places, weights in self._outputs(self.method.module.classify, scored, size):
+        for features, places, weights in self._features(scored, size):
+            logits = self.method.module.head(features)
             corrected = self.method.predict_with_label(logits, readable[places]) if with_label else logits
             predictions.index_add_(1, places, torch.stack([logits.argmax(1), corrected.argmax(1)]) * weights.long())
         predicted = self.cluster.sum(predictions).cpu().numpy()

@@ -49,8 +49,8 @@ class RunFolder:
             record["settings"] |= {"order": "global", "label_version": 0}
         return record | {"settings": validate(Settings, record["settings"])}
 
-    def claim(self, settings: Settings, dataset: Dataset) -> None:
-        """Record a new run, or make sure that the one in the folder is this one."""
+    def claim(self, settings: Settings, dataset: Dataset) -> dict[str, Any]:
+        """Record a new run, or make sure that the one in the folder is this one. Return the record."""
         fingerprint = dataset.fingerprint()
         earlier: dict[str, Any] = {}
         if self.checkpoints():
@@ -71,10 +71,12 @@ class RunFolder:
             "samples": len(dataset),
             "classes": dataset.classes,
             "settings": asdict(settings),
+            "decoder_trials": earlier.get("decoder_trials", {}),
         }
         write_json(self.record, record)
         for name in filter(_SCRAP.fullmatch, entries(self.path)):
             (self.path / name).unlink()
+        return record
 
     def _refuse_changes(self, record: dict[str, Any], settings: Settings, fingerprint: str, dataset: Dataset) -> None:
         before, now = flatten(asdict(record["settings"])), defining(settings)

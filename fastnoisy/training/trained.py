@@ -9,6 +9,7 @@ from fastnoisy.cluster import Cluster, join_cluster
 from fastnoisy.errors import FastnoisyError, unknown
 from fastnoisy.loading.decoder import Pixels
 from fastnoisy.loading.loader import Loader, choose_decoder
+from fastnoisy.loading.order import evaluation_plans
 from fastnoisy.methods import find_method
 from fastnoisy.methods.base import Method
 from fastnoisy.models.backbone import Backbone
@@ -19,6 +20,7 @@ from fastnoisy.shards.labels import Labels
 from fastnoisy.shards.versions import read_history
 from fastnoisy.training import checkpoints
 from fastnoisy.training.checkpoints import Position
+from fastnoisy.training.decoding import CPU_DECODER, choose_for_pass
 from fastnoisy.training.evaluation import Evaluator
 from fastnoisy.training.hardware import compute_dtype
 from fastnoisy.training.optimization import with_default_rates
@@ -44,11 +46,17 @@ def pixels_of(method: Method, cluster: Cluster) -> Pixels:
     return Pixels(backbone.mean, backbone.std, dtype, cluster.device)
 
 
-def build_evaluator(method: Method, dataset: Dataset, cluster: Cluster) -> Evaluator:
-    decoder = choose_decoder(method.settings.loader, cluster.device)
-    return Evaluator(
-        method, dataset, Loader(dataset, pixels_of(method, cluster), decoder, method.settings.workers), cluster
-    )
+def build_evaluator(method: Method, dataset: Dataset, cluster: Cluster, decoder: str = CPU_DECODER) -> Evaluator:
+    kind = choose_decoder(decoder, cluster.device)
+    loader = Loader(dataset, pixels_of(method, cluster), kind, method.settings.workers)
+    return Evaluator(method, dataset, loader, cluster)
+
+
+def evaluator_for_pass(method: Method, dataset: Dataset, ids: np.ndarray, size: int, cluster: Cluster) -> Evaluator:
+    """Return an evaluator whose decoder suits one pass over `ids`."""
+    plans = evaluation_plans(dataset, ids, method.settings, size, cluster)
+    decoder = choose_for_pass(dataset, plans, len(ids) // cluster.size, cluster.device)
+    return build_evaluator(method, dataset, cluster, decoder)
 
 
 @dataclass(frozen=True)
@@ -67,11 +75,8 @@ class Trained:
             raise unknown("checkpoint", checkpoint, files)
         if not files[checkpoint].is_file():
             raise FastnoisyError(f"{files[checkpoint]} does not exist. Let `fastnoisy train` finish an epoch first.")
-        # The run's decoder and kernels may not exist on this machine.
-        settings, cluster = (
-            replace(record["settings"], loader="torchvision", kernels="auto", workers=None),
-            join_cluster(),
-        )
+        settings = replace(record["settings"], kernels="auto", workers=None)  # it may have trained on another machine
+        cluster = join_cluster()
         method = build_method(settings, len(record["classes"]), cluster, pretrained=False)
         weights, position = checkpoints.read(files[checkpoint])
         method.extras.load_state_dict(checkpoints.section(EXTRAS, weights))
@@ -83,8 +88,11 @@ class Trained:
     def classes(self) -> list[str]:
         return self.record["classes"]
 
-    def evaluator(self, dataset: Dataset) -> Evaluator:
-        return build_evaluator(self.method, dataset, self.cluster)
+    def evaluator(self, dataset: Dataset, ids: np.ndarray | None = None) -> Evaluator:
+        """With `ids`, a long pass over them gets a GPU's decoder."""
+        if ids is None:
+            return build_evaluator(self.method, dataset, self.cluster)
+        return evaluator_for_pass(self.method, dataset, ids, self.position.image_size, self.cluster)
 
     def split(self, dataset: Dataset, name: str) -> np.ndarray:
         """Return a split's ids. On the run's own data, train and val are as the run divided them."""

@@ -1,0 +1,76 @@
+"""What fits on the device: the memory of a step, and from it the batch size."""
+
+from dataclasses import dataclass
+
+import torch
+
+from fastnoisy.cluster import Cluster
+from fastnoisy.methods.base import Method
+from fastnoisy.models.backbone import Backbone
+from fastnoisy.training.hardware import compute_dtype
+
+BASE_BATCH = 64
+"""The global batch for which the default learning rates were tuned. It is the default on CPUs."""
+_SATURATING = 256
+"""Images for each GPU. ResNet50's throughput was measured there, and grows little beyond."""
+_FEWEST_FOR_BATCH_NORM = 16
+_LARGEST_BATCH = 8192
+"""Beyond it, ResNet50 is known to lose accuracy without a special optimizer."""
+_FEWEST_STEPS = 50
+"""In an epoch. Small data needs updates more than throughput."""
+_BYTES_FOR_EACH_WEIGHT = 20
+"""The fp32 weight, its gradient, a graph's copy of that, and Adam's two moments."""
+_MARGIN = 1.5
+"""For the backward pass's temporaries, cuDNN's workspace and the batches that wait."""
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """An upper estimate of a training step's memory, in bytes."""
+
+    fixed: int
+    each_image: int
+
+    def of(self, images: float) -> float:
+        return self.fixed + self.each_image * images
+
+
+def footprint(backbone: Backbone, dtype: torch.dtype) -> Footprint:
+    """Count what autograd saves for one more image. It changes no weight, no statistic and no random state."""
+    device, size = next(backbone.parameters()).device, backbone.image_size
+
+    def saved_for(count: int) -> int:
+        storages: dict[int, torch.UntypedStorage] = {}
+
+        def note(tensor: torch.Tensor) -> None:
+            storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+
+        with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(note, lambda _: torch.empty(0)):
+            backbone(torch.zeros(count, 3, size, size, dtype=dtype, device=device))
+        return sum(storage.nbytes() for storage in storages.values())
+
+    was_training = backbone.training
+    backbone.eval()
+    each_image = saved_for(2) - saved_for(1)
+    backbone.train(was_training)
+    weights = sum(parameter.numel() for parameter in backbone.parameters())
+    return Footprint(_BYTES_FOR_EACH_WEIGHT * weights, round(_MARGIN * each_image))
+
+
+def step_footprint(method: Method, cluster: Cluster) -> Footprint:
+    """Return the footprint for each image of the main stream. A method that reads verified labels may add a stream."""
+    settings, backbones = method.settings, len(method.module.backbones())
+    one = footprint(method.module.backbone, compute_dtype(settings.precision, cluster.device))
+    images = 1 + max(settings.clean_ratio, 1) * method.uses_verified
+    return Footprint(backbones * one.fixed, round(backbones * images * one.each_image))
+
+
+def gpu_batch_size(step: Footprint, memory: int, ranks: int, samples: int) -> int:
+    """Return a global batch that keeps `ranks` GPUs busy, fits `memory` bytes on each, and leaves enough steps."""
+    wanted = min(max(samples / _FEWEST_STEPS, BASE_BATCH), _LARGEST_BATCH)
+    each = _SATURATING
+    while each > _FEWEST_FOR_BATCH_NORM and each * ranks > wanted:
+        each //= 2
+    while each > 2 and step.of(each) > memory:
+        each //= 2
+    return each * ranks
