@@ -64,6 +64,12 @@ def run_module(module: str, *arguments: object, timeout: float | None = None) ->
     return subprocess.check_output(command, text=True, env=os.environ | {"PYTHONPATH": path}, timeout=timeout)
 
 
+def timed_module(module: str, *arguments: object) -> tuple[str, float]:
+    """Return a command's stdout, and its seconds from start to exit."""
+    started = time.perf_counter()
+    return run_module(module, *arguments), time.perf_counter() - started
+
+
 def epoch_lines(run: Path) -> list[dict[str, Any]]:
     lines = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
     return [line for line in lines if "val_accuracy" in line]

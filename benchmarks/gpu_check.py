@@ -1,8 +1,9 @@
 """Run the GPU tests and the benchmarks with the Python at hand, and write the results as JSON.
 
-    python -m benchmarks.gpu_check [--out gpu-check.json] [--only PART...] [--tiny]
+    python -m benchmarks.gpu_check [--photos DIR] [--cifar TABLE] [--out gpu-check.json] [--only PART...] [--tiny]
 
-It needs no network. A part that needs an absent library is skipped by name. The file is rewritten after each part.
+It needs no network. A part that needs an absent library, or data that was not named, is skipped by name. The file is
+rewritten after each part.
 """
 
 import argparse
@@ -13,7 +14,6 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -21,11 +21,10 @@ from xml.etree import ElementTree
 
 import torch
 
-from benchmarks import training
 from benchmarks.common import ROOT, machine, run_module
 from fastnoisy.files import write_json
 
-_TESTS = ("gpu", "resnet_kernels", "loss_kernels", "crop_kernel")
+_TESTS = ("gpu", "gpu_step", "gpu_inference", "resnet_kernels", "loss_kernels", "crop_kernel")
 """The files that use a GPU where there is one."""
 _PRODUCT = (
     "timm",
@@ -38,15 +37,16 @@ _PRODUCT = (
     "simplejpeg",
     "xxhash",
     "braceexpand",
+    "filelock",
+    "psutil",
 )
 
 
-def run_tests(tiny: bool) -> dict[str, Any]:
+def run_tests(options: argparse.Namespace) -> dict[str, Any]:
+    tiny = options.tiny
     selection = [f"tests/test_{name}.py" for name in (_TESTS[-1:] if tiny else _TESTS)]
     workers = ["-n", "8", "--maxschedchunk", "1"] if find_spec("xdist") and not tiny else []
-    with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(1) as background:
-        if not tiny:  # tests are not timed, so the peer can fill torch.compile's cache meanwhile
-            background.submit(training.run_peers, training.FULL, compiled=True, seconds=0.1)
+    with tempfile.TemporaryDirectory() as scratch:
         report = Path(scratch) / "report.xml"
         command = [sys.executable, "-m", "pytest", "-q", "--tb=short", f"--junitxml={report}", *workers, *selection]
         subprocess.run(command, cwd=ROOT, stdout=sys.stderr, env=os.environ | {"OMP_NUM_THREADS": "2"}, check=False)
@@ -56,33 +56,51 @@ def run_tests(tiny: bool) -> dict[str, Any]:
     return {"passed": len(cases) - len(skipped) - len(failed), "skipped_tests": skipped, "failed": failed}
 
 
-def _benchmark(module: str) -> Callable[[bool], Any]:
-    return lambda tiny: {"results": json.loads(run_module(module, *(["--tiny"] if tiny else [])))}
+Part = Callable[[argparse.Namespace], dict[str, Any]]
 
 
-PARTS: dict[str, tuple[Callable[[bool], Any], tuple[str, ...]]] = {
+def _benchmark(module: str, *, takes_photos: bool = False, data: str | None = None) -> Part:
+    """`data` is the option whose value the module needs as its argument."""
+
+    def run(options: argparse.Namespace) -> dict[str, Any]:
+        if data and getattr(options, data) is None:
+            return {"skipped": f"needs --{data}"}
+        arguments = [getattr(options, data)] if data else []
+        arguments += ["--photos", options.photos] if takes_photos and options.photos else []
+        return {"results": json.loads(run_module(module, *arguments, *(["--tiny"] if options.tiny else [])))}
+
+    return run
+
+
+_COMMAND = (*_PRODUCT, "tyro", "tensorboard")
+PARTS: dict[str, tuple[Part, tuple[str, ...]]] = {
     "tests": (run_tests, ("pytest", "hypothesis", "triton", "timm")),
     "resnet": (_benchmark("kernels.resnet"), ("triton", "timm")),
-    "training": (_benchmark("benchmarks.training"), (*_PRODUCT, "tyro", "tensorboard")),
     "losses": (_benchmark("kernels.losses"), ("triton",)),
-    "loading": (_benchmark("benchmarks.loading"), (*_PRODUCT, "webdataset")),
+    "loading": (_benchmark("benchmarks.loading", takes_photos=True), (*_PRODUCT, "webdataset")),
+    "proof": (_benchmark("benchmarks.proof", data="photos"), _COMMAND),
+    "training": (_benchmark("benchmarks.training", takes_photos=True), _COMMAND),
+    "inference": (_benchmark("benchmarks.inference", takes_photos=True), _COMMAND),
+    "cifar": (_benchmark("benchmarks.cifar", data="cifar"), _COMMAND),
 }
 
 
-def run_part(name: str, tiny: bool) -> dict[str, Any]:
+def run_part(name: str, options: argparse.Namespace) -> dict[str, Any]:
     function, needs = PARTS[name]
     if absent := [library for library in needs if find_spec(library) is None]:
         return {"skipped": f"needs {', '.join(absent)}"}
     started = time.perf_counter()
     try:
-        result = function(tiny)
+        result = function(options)
     except (subprocess.SubprocessError, OSError) as error:
-        result = {"failed": str(error)}
+        result = {"failed": str(error), "output": getattr(error, "output", None)}
     return result | {"seconds": time.perf_counter() - started}
 
 
 def main(arguments: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--photos", type=Path, help="a source of real photos, with verified labels and a test split")
+    parser.add_argument("--cifar", type=Path, help="CIFAR-10N's table: see benchmarks/cifar.py")
     parser.add_argument("--out", type=Path, default=Path("gpu-check.json"))
     parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--tiny", action="store_true", help="check the logic at tiny sizes, on a CPU too")
@@ -93,7 +111,7 @@ def main(arguments: list[str] | None = None) -> int:
         os.environ["TRITON_INTERPRET"] = "1"
     results = {"machine": machine()}
     for name in options.only:
-        result = results[name] = run_part(name, options.tiny)
+        result = results[name] = run_part(name, options)
         write_json(options.out, results)
         print(f"{name}: {result.get('skipped') or ('FAILED' if result.get('failed') else 'done')}", file=sys.stderr)
     return int(any(result.get("failed") for result in results.values()))

@@ -25,7 +25,7 @@ from benchmarks.common import find_or_make_photos, machine, write_table
 from fastnoisy.batches import Stream
 from fastnoisy.cluster import join_cluster
 from fastnoisy.loading.decoder import Pixels
-from fastnoisy.loading.loader import Loader, choose_decoder, has_dali
+from fastnoisy.loading.loader import Loader, choose_decoder, usable_decoders
 from fastnoisy.loading.order import training_plans
 from fastnoisy.settings import Settings
 from fastnoisy.shards.dataset import Dataset
@@ -84,7 +84,8 @@ def main() -> None:
     options = parser.parse_args()
     on_gpu = torch.cuda.is_available()
     samples, batch_size, rounds = (16, 8, 1) if options.tiny else (1280, 256, 2) if on_gpu else (1408, 64, 5)
-    decoders = ["torchvision", *(["dali"] if has_dali() else []), *(["nvjpeg"] if on_gpu else [])]
+    decoders = [name for name in usable_decoders(join_cluster().device) if on_gpu or not name.startswith("nv")]
+    keep_freed_memory()  # as `train` does, and for the peer too
     torch.set_num_threads(1)  # idle OpenMP threads spin, which would count as CPU time
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)
@@ -92,7 +93,6 @@ def main() -> None:
         fastnoisy.shard(table, scratch / "full", keep_leaks=True)
         fastnoisy.shard(table, scratch / "small", max_side=MAX_SIDE, keep_leaks=True)
         results = {"webdataset + Pillow": measure(partial(peer_epoch, scratch / "full", batch_size), rounds)}
-        keep_freed_memory()  # as `train` does
         for decoder in decoders:
             for name, data in ((decoder, "full"), (f"{decoder}, --max-side {MAX_SIDE}", "small")):
                 results[name] = measure(our_epochs(scratch / data, decoder, batch_size), rounds)

@@ -1,7 +1,7 @@
 """The loops that fastnoisy is measured against, each at its best.
 
 They use timm's model with channels_last weights, bf16 autocast where the hardware has it, fused AdamW, cuDNN's
-autotuner and the stock allocator. Their batches are ready tensors on the device, so they pay nothing for loading.
+autotuner and the allocator settings of fastnoisy. Their batches are ready tensors on the device, so they pay nothing for loading.
 
     python -m benchmarks.peers ce dat expertnet [--compile]
 """
@@ -18,7 +18,7 @@ from torch.nn import functional as F
 
 from benchmarks.common import CLASSES
 from fastnoisy.models import small_images  # noqa: F401 (registers the model)
-from fastnoisy.training.hardware import compute_dtype, peak_memory
+from fastnoisy.training.hardware import compute_dtype, keep_freed_memory, peak_memory
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 DTYPE = compute_dtype("auto", DEVICE)
@@ -141,6 +141,7 @@ def main() -> None:
     parser.add_argument("--compile", action="store_true")
     options = parser.parse_args()
     torch.backends.cudnn.benchmark = True
+    keep_freed_memory()
     backbone = timm.create_model(options.model, num_classes=0).to(DEVICE, memory_format=torch.channels_last)
     if options.compile:
         backbone.compile(dynamic=False)

@@ -27,6 +27,7 @@ from fastnoisy.loading.loader import Loader, choose_decoder
 from fastnoisy.loading.order import evaluation_plans, steps_in_epoch, training_plans
 from fastnoisy.settings import Settings
 from fastnoisy.shards.dataset import Dataset
+from fastnoisy.training.hardware import keep_freed_memory
 from fastnoisy.training.optimization import build_optimizer, rate_factor, with_default_rates
 
 SIZE, BATCH = 224, 32
@@ -35,13 +36,16 @@ SIZE, BATCH = 224, 32
 def fixed_size(data: Path, epochs: int, seed: int) -> dict[str, float]:
     torch.manual_seed(seed)
     torch.backends.cudnn.benchmark = True
+    keep_freed_memory()
     dataset, cluster = Dataset(data), Cluster(DEVICE)
     model = torch.nn.Sequential()
     model.backbone = timm.create_model("resnet50", pretrained=True, num_classes=0)
     model.head = torch.nn.Linear(model.backbone.num_features, len(dataset.classes))
     model.to(DEVICE, memory_format=torch.channels_last)
     settings, config = with_default_rates(Settings(batch_size=BATCH, seed=seed), model), model.backbone.pretrained_cfg
-    loader = Loader(dataset, Pixels(config["mean"], config["std"], DTYPE, DEVICE), choose_decoder("auto", DEVICE))
+    loader = Loader(
+        dataset, Pixels(config["mean"], config["std"], DTYPE, DEVICE), choose_decoder("torchvision", DEVICE)
+    )
     optimizer, streams = (
         build_optimizer(model, settings),
         [Stream(dataset.labels.only(dataset.split("train")).with_given(), BATCH)],
@@ -56,7 +60,7 @@ def fixed_size(data: Path, epochs: int, seed: int) -> dict[str, float]:
         started = time.perf_counter()
         for step, batch in enumerate(batches):
             for group in optimizer.param_groups:
-                group["lr"] = group["peak_lr"] * rate_factor((epoch + (step + 0.5) / steps) / epochs, settings.warmup)
+                group["lr"] = group["peak_lr"] * rate_factor((epoch + (step + 0.5) / steps) / epochs, settings)
             with autocast():
                 losses = F.cross_entropy(model(batch.images), given[batch.ids], reduction="none")
             (losses @ batch.weights).backward()

@@ -1,23 +1,26 @@
-"""Training throughput of the command line, decoding included, beside the loops of peers.py.
+"""`fastnoisy train` beside its peers: the steady rate with decoding, and the command from start to exit.
 
     python -m benchmarks.training [--photos DIR] [--tiny]
 
-Both sides pass the same number of images through the backbone at a time. It prints JSON.
+The steady rate is the second epoch's steps with the cache off, against peers.py on ready tensors. From start to exit
+is two epochs of cross-entropy, against plain_loop.py with an empty compiler cache. Both sides pass the same number of
+images through the backbone at a time. It prints JSON.
 """
 
 import argparse
 import json
+import os
 import tempfile
-import time
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from benchmarks.common import epoch_lines, find_or_make_photos, machine, run_module, write_table
+from benchmarks.common import epoch_lines, find_or_make_photos, machine, run_module, timed_module, write_table
 
 METHODS = ("ce", "dat", "expertnet")
+_EPOCHS = 2
 
 
 @dataclass(frozen=True)
@@ -33,7 +36,7 @@ class Size:
 
 
 TINY = Size("small_cnn", 16, 8, 32, 0.05)
-FULL = Size("resnet50", 224, 256, 25_600, 2.5) if torch.cuda.is_available() else Size("resnet50", 224, 32, 640, 20)
+FULL = Size("resnet50", 224, 256, 25_600, 2.5) if torch.cuda.is_available() else Size("resnet50", 224, 32, 480, 10)
 
 
 def run_peers(size: Size, *, compiled: bool, seconds: float | None = None) -> dict[str, Any]:
@@ -44,9 +47,9 @@ def run_peers(size: Size, *, compiled: bool, seconds: float | None = None) -> di
 def run_ours(method: str, data: Path, run: Path, size: Size) -> dict[str, Any]:
     """Time the second epoch. DAT's two streams each fill half of a pass."""
     flags = [*size.flags(2), "--clean-ratio", 1] if method == "dat" else size.flags()
-    started = time.perf_counter()
-    run_module("fastnoisy", "train", data, run, "--method", method, "--no-pretrained", "--epochs", 2, *flags)
-    command_seconds, (first, second) = time.perf_counter() - started, epoch_lines(run)
+    flags += ["--method", method, "--no-pretrained", "--epochs", _EPOCHS, "--cache", "off"]
+    _, command_seconds = timed_module("fastnoisy", "train", data, run, *flags)
+    first, second = epoch_lines(run)
     images, summary = (
         second["backbone_images"] - first["backbone_images"],
         json.loads((run / "summary.json").read_text()),
@@ -57,26 +60,35 @@ def run_ours(method: str, data: Path, run: Path, size: Size) -> dict[str, Any]:
         "peak_memory": second["peak_memory"],
         "first_epoch_seconds": first["train_seconds"],
         "command_seconds": command_seconds,
-        **{name: summary[name] for name in ("loader", "fused", "compiled", "graphed")},
+        **{name: summary[name] for name in ("loader", "decoder_trials", "fused", "compiled", "graphed")},
     }
 
 
+def run_plain_loop(table: Path, size: Size, *, compiled: bool) -> float:
+    flags = [*size.flags(), "--epochs", _EPOCHS, *(["--compile"] if compiled else [])]
+    return timed_module("benchmarks.plain_loop", table, *flags)[1]
+
+
 def compare(size: Size, photos: Path | None) -> dict[str, Any]:
-    peers = {"eager": run_peers(size, compiled=False)}
+    variants = {"eager": False} if size == TINY else {"eager": False, "compiled": True}
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)
+        for compiler in ("TORCHINDUCTOR", "TRITON"):  # each side's first run pays for its compiling
+            os.environ[f"{compiler}_CACHE_DIR"] = str(scratch / compiler)
         table = write_table(scratch / "source", find_or_make_photos(photos, scratch), size.samples)
-        run_module("fastnoisy", "shard", table, scratch / "noisy", "--keep-leaks")
+        _, sharding = timed_module("fastnoisy", "shard", table, scratch / "noisy", "--keep-leaks")
         run_module("fastnoisy", "shard", table, scratch / "verified", "--true-label-column", "truth", "--keep-leaks")
         data = {"ce": scratch / "noisy", "dat": scratch / "noisy", "expertnet": scratch / "verified"}
         ours = {method: run_ours(method, data[method], scratch / method, size) for method in METHODS}
-    if size != TINY:
-        peers["compiled"] = run_peers(size, compiled=True)
+        loops = {name: run_plain_loop(table, size, compiled=compiled) for name, compiled in variants.items()}
+        peers = {name: run_peers(size, compiled=compiled) for name, compiled in variants.items()}
     results: dict[str, Any] = {"size": asdict(size)}
     for method, mine in ours.items():
         theirs = {name: peer[method] for name, peer in peers.items()}
         speedup = {name: mine["images_per_second"] / peer["images_per_second"] for name, peer in theirs.items()}
-        results[method] = {"fastnoisy": mine, **theirs, "speedup": speedup}
+        results[method] = {"fastnoisy": mine, **theirs, "speedup": speedup | {"fastest": min(speedup.values())}}
+    seconds = {"fastnoisy": ours["ce"]["command_seconds"], "sharding": sharding, **loops}
+    results["start_to_exit"] = {"seconds": seconds, "speedup": min(loops.values()) / seconds["fastnoisy"]}
     return results
 
 
