@@ -1,7 +1,8 @@
 """The loops that fastnoisy is measured against, each at its best.
 
 They use timm's model with channels_last weights, bf16 autocast where the hardware has it, fused AdamW, cuDNN's
-autotuner and the allocator settings of fastnoisy. Their batches are ready tensors on the device, so they pay nothing for loading.
+autotuner and the allocator settings of fastnoisy. Their batches are ready tensors on the device, so they pay nothing
+for loading.
 
     python -m benchmarks.peers ce dat expertnet [--compile]
 """

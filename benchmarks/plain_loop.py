@@ -18,6 +18,7 @@ import numpy as np
 import timm
 import torch
 from PIL import Image
+from timm.optim import param_groups_weight_decay
 from torch.nn import functional as F
 from torch.utils.data import DataLoader
 from torchvision.transforms import RandomResizedCrop
@@ -78,7 +79,7 @@ def train(options: argparse.Namespace) -> dict[str, float]:
     model = timm.create_model(options.model, num_classes=classes).to(DEVICE, memory_format=torch.channels_last)
     mean, std = (255 * torch.tensor(model.pretrained_cfg[name], device=DEVICE) for name in ("mean", "std"))
     settings = with_default_rates(Settings(batch_size=options.batch_size, pretrained=False), model)
-    groups = timm.optim.param_groups_weight_decay(model, settings.weight_decay)
+    groups = param_groups_weight_decay(model, settings.weight_decay)
     optimizer = torch.optim.AdamW(groups, settings.lr, fused=True)
     mode = "reduce-overhead" if DEVICE.type == "cuda" else None
     compiled = torch.compile(model, dynamic=False, mode=mode) if options.compile else model

@@ -26,7 +26,7 @@ from benchmarks.common import ROOT, machine
 METHODS = ("ce", "dat", "expertnet")
 PATHS: dict[str, dict[str, Any]] = {"tuned": {}, "plain": {"kernels": "torch", "loader": "torchvision"}}
 _STANDARD_ERRORS = 3
-"""How far apart two means of a few seeds may be. With three methods and so few seeds, two would often fail by chance."""
+"""How far apart two means of a few seeds may be. With so few seeds, two would often fail by chance."""
 
 
 def train_and_score(data: Path, run: Path, options: dict[str, Any]) -> dict[str, Any]:
