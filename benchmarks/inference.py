@@ -36,7 +36,7 @@ from fastnoisy.processes import usable_cores
 from fastnoisy.settings import Settings
 from fastnoisy.shards.dataset import Dataset
 from fastnoisy.training.hardware import compute_dtype, keep_freed_memory
-from fastnoisy.training.trained import build_evaluator, build_method
+from fastnoisy.training.trained import build_method, evaluator_for_pass
 
 DINOV2 = "vit_small_patch14_dinov2.lvd142m"
 CASES = {
@@ -108,7 +108,7 @@ def prepare_features(job: peer.Job, paths: list[Path], folder: Path) -> tuple[Ca
     fastnoisy.shard(write_table(folder / "source", paths, len(paths)), data, keep_leaks=True)
     settings = Settings(method="ce", model=job.model, image_size=job.size, eval_crop=1, batch_size=OUR_BATCH_SIZE)
     dataset = Dataset(data)
-    evaluator = build_evaluator(build_method(settings, 2, cluster, pretrained=True), dataset, cluster)
+    evaluator = evaluator_for_pass(build_method(settings, 2, cluster, pretrained=True), dataset, ids, job.size, cluster)
     ids = dataset.split("train")
     if len(ids) != len(paths):
         raise SystemExit(f"The shards hold {len(ids)} of the {len(paths)} photos, so the jobs would differ.")

@@ -68,7 +68,7 @@ def kill_and_resume(data: Path, run: Path, options: dict[str, Any], undisturbed:
     }
 
 
-def main() -> int:
+def main(arguments: list[str] | None = None) -> int:
     on_gpu = torch.cuda.is_available()
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("source", type=Path)
@@ -76,7 +76,7 @@ def main() -> int:
     parser.add_argument("--epochs", type=int, default=20 if on_gpu else 8)
     parser.add_argument("--image-size", type=int, default=224 if on_gpu else 64)
     parser.add_argument("--tiny", action="store_true")
-    flags = parser.parse_args()
+    flags = parser.parse_args(arguments)
     options = {"model": "resnet50", "pretrained": False, "epochs": flags.epochs, "image_size": flags.image_size}
     if flags.tiny:
         options |= {"model": "small_cnn", "image_size": 16, "batch_size": 16}

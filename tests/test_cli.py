@@ -144,7 +144,7 @@ def test_training_needs_neither_dali_nor_deepspeed_nor_triton(data, tmp_path):
 
 
 def test_doctor_says_how_to_mend_what_is_missing(tmp_path, monkeypatch):
-    monkeypatch.setattr("fastnoisy.loading.loader.has_dali", lambda: False)
+    monkeypatch.setattr("fastnoisy.loading.loader._is_installed", lambda library: library != "nvidia.dali")
     report = fastnoisy.doctor(tmp_path)
     faults = {check["check"]: check["detail"] for check in report["checks"] if not check["ok"]}
     assert (report["ok"], fastnoisy.doctor()["ok"], set(faults)) == (False, True, {"decoder dali", "data"})

@@ -47,18 +47,18 @@ def test_graph_replays_what_eager_computes(fused):
     )
 
 
-@pytest.mark.parametrize("name", ["nvjpeg", "dali"])
+@pytest.mark.parametrize("name", ["nvjpeg", "nvimgcodec", "dali"])
 def test_gpu_decoder_agrees_with_torchvision(data, name):
-    if name == "dali":
-        pytest.importorskip("nvidia.dali")
     from fastnoisy.batches import Stream
     from fastnoisy.cluster import Cluster
     from fastnoisy.loading.decoder import Pixels
-    from fastnoisy.loading.loader import Loader, choose_decoder
+    from fastnoisy.loading.loader import Loader, choose_decoder, obstacle
     from fastnoisy.loading.order import training_plans
     from fastnoisy.settings import Settings
     from fastnoisy.shards.dataset import Dataset
 
+    if reason := obstacle(name, DEVICE):
+        pytest.skip(reason)
     dataset, pixels = Dataset(data), Pixels((0,) * 3, (1 / 255,) * 3, torch.float32, DEVICE)
     plans = list(training_plans(dataset, [Stream(np.arange(len(dataset)), 8)], Settings(), 0, 32, Cluster(DEVICE)))
     loaders = [Loader(dataset, pixels, choose_decoder(decoder, DEVICE)) for decoder in (name, "torchvision")]
@@ -89,7 +89,7 @@ def test_fused_run_learns_and_its_steps_never_wait(data, tmp_path, monkeypatch, 
     summary = fastnoisy.train(data, tmp_path, kernels="triton", **options | {"method": method})
     assert summary["fused"]
     assert summary["graphed"]
-    assert summary["loader"] in ("dali", "nvjpeg")
+    assert summary["cached"]
     assert fastnoisy.eval(tmp_path)["accuracy"] > 0.8
 
 
@@ -128,3 +128,11 @@ def test_the_probe_the_audit_and_predictions(data, tmp_path, pretrained_model):
     assert len(fastnoisy.predict(tmp_path / "run", data)) == 104
     assert fastnoisy.compare(tmp_path / "run", out=tmp_path / "page.html")["rows"][0]["best"]["mean"] > 0.8
     assert fastnoisy.doctor(data)["ok"]
+
+
+def test_every_installed_decoder_passes_its_trial_and_the_fastest_trains(data, tmp_path):
+    summary = fastnoisy.train(data, tmp_path, cache="off", kernels="triton", **RESNET | {"epochs": 10})
+    rates = {name: trial.get("images_per_second") for name, trial in summary["decoder_trials"].items()}
+    assert all(rates.values()), summary["decoder_trials"]
+    assert summary["loader"] == max(rates, key=rates.get)
+    assert fastnoisy.eval(tmp_path)["accuracy"] > 0.8

@@ -2,12 +2,14 @@ import json
 
 import pytest
 import torch
+from helpers import noisy_rows, write_table
 
-from benchmarks import gpu_check
+from benchmarks import gpu_check, proof
 
 
 def test_every_part_runs_at_tiny_sizes(tmp_path):
-    assert gpu_check.main(["--tiny", "--out", str(tmp_path / "out.json")]) == 0
+    parts = [name for name in gpu_check.PARTS if name != "proof"]
+    assert gpu_check.main(["--tiny", "--out", str(tmp_path / "out.json"), "--only", *parts]) == 0
     results = json.loads((tmp_path / "out.json").read_text())
     assert results["tests"]["passed"] == 2
     assert all(results["training"]["results"][name]["speedup"]["eager"] > 0 for name in ("ce", "dat", "expertnet"))
@@ -16,8 +18,17 @@ def test_every_part_runs_at_tiny_sizes(tmp_path):
         "expert_input",
         "expert_layer",
     }
+    assert results["training"]["results"]["start_to_exit"]["speedup"] > 0
+    assert results["cifar"]["skipped"] == "needs --cifar"
     assert results["resnet"]["results"]["speedup"] > 0
     assert results["loading"]["results"]["torchvision"]["speedup"] > 0
+
+
+def test_the_proof_compares_the_paths_and_resumes_a_killed_run(tmp_path, capsys):
+    assert proof.main([str(write_table(tmp_path / "photos", noisy_rows())), "--tiny"]) == 0
+    results = json.loads(capsys.readouterr().out)
+    assert results["ce"]["means"]["tuned"] > 0.8
+    assert results["killed"]["same_weights"]
 
 
 def test_absent_libraries_are_named_and_failures_fail_the_check(tmp_path, monkeypatch):

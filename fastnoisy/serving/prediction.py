@@ -2,30 +2,28 @@
 
 import re
 import sys
-import warnings
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, TextIO
 
-import numpy as np
 import torch
 
 from fastnoisy.errors import FastnoisyError, unknown
-from fastnoisy.loading.images import ImageList
-from fastnoisy.loading.order import centre_plan
-from fastnoisy.loading.torchvision_decoder import TorchvisionDecoder
+from fastnoisy.loading.loader import Loader, choose_decoder
 from fastnoisy.ownership import Output, peek, single_file
-from fastnoisy.processes import usable_cores
+from fastnoisy.serving.arrivals import Arrivals
 from fastnoisy.serving.inputs import Item, list_inputs
-from fastnoisy.shards.images import StoredImage, UnusableImageError, prepare_image
 from fastnoisy.spreadsheets import write_rows
+from fastnoisy.training.decoding import choose_for_pass
+from fastnoisy.training.evaluation import classifier_pass
 from fastnoisy.training.hardware import keep_freed_memory
 from fastnoisy.training.trained import Trained, pixels_of
 from fastnoisy.urls import PathLike, Place, locate
 
 _TOP = 5
-_BATCH = 64
+_BATCH = {"cpu": 64, "cuda": 256}
+"""Enough to keep the cores, or the GPU, busy."""
 _HEADER = re.compile(rb"(\xef\xbb\xbf)?path,label,probability,given_label_used,error[,\r\n]")
 
 
@@ -104,32 +102,39 @@ class Predictor:
             emit(file)
 
     def rows(self) -> Iterator[dict[str, Any]]:
+        """Yield a row for each item, in their order."""
         keep_freed_memory()
-        with ThreadPoolExecutor(usable_cores()) as pool:
-            for start in range(0, len(self.items), _BATCH):
-                items = self.items[start : start + _BATCH]
-                with warnings.catch_warnings(action="ignore"):  # Pillow's, about odd metadata
-                    images = list(pool.map(_prepare, items))
-                usable = [
-                    (item, image) for item, image in zip(items, images, strict=True) if not isinstance(image, str)
-                ]
-                results = iter(self._classify(*map(list, zip(*usable, strict=True))) if usable else ())
-                for item, image in zip(items, images, strict=True):
-                    values = {"error": image} if isinstance(image, str) else next(results)
-                    yield (
-                        dict.fromkeys(self.columns)
-                        | {"path": item.path.encode(errors="backslashreplace").decode()}
-                        | values
-                    )
+        arrivals = Arrivals(self.items)
+        results = self._results(arrivals)
+        ahead = next(results, None)
+        for sample, item in enumerate(self.items):
+            row = dict.fromkeys(self.columns) | {"path": item.path.encode(errors="backslashreplace").decode()}
+            if ahead is not None and ahead[0] == sample:
+                yield row | ahead[1]
+                ahead = next(results, None)
+            else:
+                yield row | {"error": arrivals.errors[sample]}
+
+    def _results(self, arrivals: Arrivals) -> Iterator[tuple[int, dict[str, Any]]]:
+        """Yield each readable sample with its columns."""
+        trained, method, device = self.trained, self.trained.method, self.trained.cluster.device
+        pixels = pixels_of(method, trained.cluster)
+        shape = (_BATCH[device.type], method.settings.eval_crop, trained.position.image_size)
+        decoder = choose_for_pass(arrivals, arrivals.plans(*shape), len(self.items), device)
+        classify = classifier_pass(method.module, pixels.dtype)
+        for batch in Loader(arrivals, pixels, choose_decoder(decoder, device)).batches(arrivals.plans(*shape)):
+            samples = batch.ids.tolist()
+            yield from zip(samples, self._describe(samples, classify(batch.images)), strict=True)
+            arrivals.forget(samples)
+
+    @cached_property
+    def _class_numbers(self) -> dict[str, int]:
+        return {name: number for number, name in enumerate(self.trained.classes)}
 
     @torch.no_grad()
-    def _classify(self, items: list[Item], stored: list[StoredImage]) -> list[dict[str, Any]]:
-        trained, images = self.trained, ImageList([item.path for item in items], stored)
-        method, numbers = trained.method, {name: number for number, name in enumerate(trained.classes)}
-        plan = centre_plan(images, np.arange(len(items)), method.settings.eval_crop, trained.position.image_size)
-        decoder = TorchvisionDecoder(images, pixels_of(method, trained.cluster), usable_cores())
-        logits = method.module.classify(decoder.decode(plan))
-        used = [item.given if method.reads_given_label else None for item in items]
+    def _describe(self, samples: list[int], logits: torch.Tensor) -> list[dict[str, Any]]:
+        trained, method, numbers = self.trained, self.trained.method, self._class_numbers
+        used = [self.items[sample].given for sample in samples]
         given = torch.tensor([-1 if name is None else numbers[name] for name in used], device=logits.device)
         logits = torch.where(given[:, None] >= 0, method.predict_with_label(logits, given.clamp(min=0)), logits)
         top, rows = logits.softmax(1).topk(min(_TOP, len(numbers))), []
@@ -143,10 +148,3 @@ class Predictor:
 
 def _output(path: Place) -> Output:
     return single_file(path, "predict", lambda file: bool(_HEADER.match(peek(file))), may_hold_edits=True)
-
-
-def _prepare(item: Item) -> StoredImage | str:
-    try:
-        return prepare_image(item.read())
-    except UnusableImageError as error:
-        return str(error)

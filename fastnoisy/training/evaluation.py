@@ -12,11 +12,22 @@ from fastnoisy.cluster import Cluster
 from fastnoisy.loading.loader import Loader
 from fastnoisy.loading.order import evaluation_plans
 from fastnoisy.methods.base import Method
+from fastnoisy.models.classifier import Classifier
 from fastnoisy.shards.dataset import Dataset
 from fastnoisy.shards.format import ABSENT
 from fastnoisy.shards.labels import Labels
 
 _Z_95 = 1.959964
+
+Network = Callable[[torch.Tensor], torch.Tensor]
+
+
+def classifier_pass(module: Classifier, dtype: torch.dtype) -> Network:
+    """Return `module.classify` on the backbone's fast pass, unless a subclass classifies in a way of its own."""
+    if type(module).classify is not Classifier.classify:
+        return torch.no_grad()(module.classify)
+    features = module.backbone.inference(dtype)
+    return torch.no_grad()(lambda images: module.head(features(images)))
 
 
 @dataclass(frozen=True)
@@ -26,28 +37,31 @@ class Evaluator:
     loader: Loader
     cluster: Cluster
 
-    def _features(self, ids: np.ndarray, size: int) -> Iterator[tuple[torch.Tensor, torch.Tensor, torch.Tensor]]:
-        """Yield this rank's features, with each row's place in the sorted `ids` and its weight of 0 or 1."""
+    def _outputs(
+        self, network: Network, ids: np.ndarray, size: int
+    ) -> Iterator[tuple[torch.Tensor, torch.Tensor, torch.Tensor]]:
+        """Yield this rank's outputs, with each row's place in the sorted `ids` and its weight of 0 or 1."""
         self.method.module.eval()
-        network = self.method.module.backbone.inference(self.loader.decoder.pixels.dtype)
         known = torch.from_numpy(ids).to(self.cluster.device)
         for batch in self.loader.batches(evaluation_plans(self.dataset, ids, self.method.settings, size, self.cluster)):
             yield network(batch.images), torch.searchsorted(known, batch.ids), batch.weights
 
     @torch.no_grad()
-    def _collect(
-        self, head: Callable[[torch.Tensor], torch.Tensor], width: int, ids: np.ndarray, size: int
-    ) -> torch.Tensor:
+    def _collect(self, network: Network, width: int, ids: np.ndarray, size: int) -> torch.Tensor:
         out = torch.zeros(len(ids), width, device=self.cluster.device)
-        for features, places, weights in self._features(ids, size):
-            out.index_add_(0, places, head(features) * weights[:, None])
+        for values, places, weights in self._outputs(network, ids, size):
+            out.index_add_(0, places, values * weights[:, None])
         return self.cluster.sum(out)
 
+    def _classifier(self) -> Network:
+        return classifier_pass(self.method.module, self.loader.decoder.pixels.dtype)
+
     def logits(self, ids: np.ndarray, size: int) -> torch.Tensor:
-        return self._collect(self.method.module.head, self.method.classes, ids, size)
+        return self._collect(self._classifier(), self.method.classes, ids, size)
 
     def features(self, ids: np.ndarray, size: int) -> torch.Tensor:
-        return self._collect(torch.nn.Identity(), self.method.module.backbone.features, ids, size)
+        backbone = self.method.module.backbone
+        return self._collect(backbone.inference(self.loader.decoder.pixels.dtype), backbone.features, ids, size)
 
     @torch.no_grad()
     def score(
@@ -59,8 +73,7 @@ class Evaluator:
         with_label = self.method.reads_given_label and on_verified and (given != ABSENT).any()
         readable = torch.from_numpy(given.clip(min=0)).to(self.cluster.device)
         predictions = torch.zeros(2, len(scored), dtype=torch.long, device=self.cluster.device)
-        for features, places, weights in self._features(scored, size):
-            logits = self.method.module.head(features)
+        for logits, places, weights in self._outputs(self._classifier(), scored, size):
             corrected = self.method.predict_with_label(logits, readable[places]) if with_label else logits
             predictions.index_add_(1, places, torch.stack([logits.argmax(1), corrected.argmax(1)]) * weights.long())
         predicted = self.cluster.sum(predictions).cpu().numpy()
