@@ -108,8 +108,8 @@ def prepare_features(job: peer.Job, paths: list[Path], folder: Path) -> tuple[Ca
     fastnoisy.shard(write_table(folder / "source", paths, len(paths)), data, keep_leaks=True)
     settings = Settings(method="ce", model=job.model, image_size=job.size, eval_crop=1, batch_size=OUR_BATCH_SIZE)
     dataset = Dataset(data)
-    evaluator = evaluator_for_pass(build_method(settings, 2, cluster, pretrained=True), dataset, ids, job.size, cluster)
     ids = dataset.split("train")
+    evaluator = evaluator_for_pass(build_method(settings, 2, cluster, pretrained=True), dataset, ids, job.size, cluster)
     if len(ids) != len(paths):
         raise SystemExit(f"The shards hold {len(ids)} of the {len(paths)} photos, so the jobs would differ.")
     command = ["audit", data, folder / "audit", "--model", job.model, "--image-size", job.size]

@@ -29,6 +29,8 @@ from fastnoisy.method_settings import (
 from fastnoisy.urls import PathLike
 
 RECIPES = Path(__file__).parent / "recipes"
+BASE_BATCH = 64
+"""The global batch for which the default learning rates were tuned. It is the default on CPUs."""
 
 Side = Annotated[int, Ge(8), Le(4096)]
 Switch = Literal["auto", "on", "off"]
@@ -86,8 +88,8 @@ class Settings:
     """Start from the model's published weights."""
     epochs: Count = 10
     """Visits of each sample in the main stream."""
-    batch_size: Annotated[int, Ge(2)] = 64
-    """The main stream's global batch, on any number of ranks."""
+    batch_size: Annotated[int, Ge(2)] | None = None
+    """The main stream's global batch, on any number of ranks. If unset, 64 on CPUs, and up to 256 for each GPU."""
     image_size: Side | None = None
     """Side of the network's input; the model's own if unset."""
     progressive: bool = False
@@ -162,6 +164,10 @@ class Settings:
     """How many of the newest checkpoints stay."""
     wandb: str | None = None
     """Also log to this Weights & Biases project."""
+
+    @property
+    def global_batch(self) -> int:
+        return self.batch_size or BASE_BATCH
 
 
 RUNTIME_SETTINGS = frozenset(

@@ -22,7 +22,7 @@ from fastnoisy.loading.loader import choose_decoder
 from fastnoisy.loading.torchvision_decoder import TorchvisionDecoder
 from fastnoisy.models.backbone import Backbone
 from fastnoisy.shards.dataset import Dataset
-from fastnoisy.training import decoding
+from fastnoisy.training import decoding, trained
 from fastnoisy.training.sizing import Footprint, footprint, gpu_batch_size
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="test_gpu.py has the GPU's side")
@@ -122,3 +122,14 @@ def test_the_batch_fits_and_divides_among_the_ranks(each, ranks, samples):
     assert batch % ranks == 0
     assert each * batch / ranks <= 16 * 10**9
     assert batch / ranks >= 16
+
+
+def test_an_unset_batch_size_sets_the_learning_rate_and_stays_on_resume(data, tmp_path, monkeypatch):
+    options = TINY | {"batch_size": None}
+    monkeypatch.setattr(trained, "default_batch_size", lambda *_: 16)
+    with stopped_after(1):
+        fastnoisy.train(data, tmp_path, **options)
+    monkeypatch.undo()
+    fastnoisy.train(data, tmp_path, **options)
+    recorded = json.loads((tmp_path / "run.json").read_text())["settings"]
+    assert (recorded["batch_size"], recorded["lr"]) == (16, pytest.approx(0.002 * (16 / 64) ** 0.5))

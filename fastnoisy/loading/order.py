@@ -86,7 +86,7 @@ def evaluation_plans(
     dataset: Dataset, ids: np.ndarray, settings: Settings, size: int, cluster: Cluster
 ) -> Iterator[Plan]:
     """Yield the same number of plans on each rank. Each id has weight 1 once, in a batch that no rank count changes."""
-    batches = math.ceil(len(ids) / min(settings.batch_size, _MOST_IN_EVALUATION))
+    batches = math.ceil(len(ids) / min(settings.global_batch, _MOST_IN_EVALUATION))
     count, each = math.ceil(len(ids) / batches), math.ceil(batches / cluster.size)
     first = cluster.rank * each * count
     dataset.expect(ids[first : first + each * count], ranks_on_node())

@@ -42,6 +42,8 @@ def train(data: PathLike, run: PathLike, *, recipe: PathLike | None = None, **op
     version = settings.label_version
     if version is None and resumes:  # a correction made meanwhile must not end the run
         version = cluster.on_main(lambda: folder.read_record()["settings"].label_version or 0)
+    if settings.batch_size is None and resumes:  # nor must other hardware
+        settings = replace(settings, batch_size=cluster.on_main(lambda: folder.read_record()["settings"].batch_size))
     dataset = Dataset(data, version)
     order = settings.order if settings.order != "auto" else "shards" if dataset.is_remote else "global"
     settings = replace(settings, order=order, label_version=dataset.label_version)
@@ -56,7 +58,8 @@ def train(data: PathLike, run: PathLike, *, recipe: PathLike | None = None, **op
         raise FastnoisyError("--wandb needs the wandb package. Install fastnoisy's `wandb` extra.")
 
     torch.manual_seed(settings.seed % 2**63)
-    method = build_method(settings, len(dataset.classes), cluster, pretrained=settings.pretrained and not resumes)
+    pretrained = settings.pretrained and not resumes
+    method = build_method(settings, len(dataset.classes), cluster, pretrained=pretrained, samples=len(splits.train))
     settings = method.settings
     if settings.loader != "auto":
         choose_decoder(settings.loader, cluster.device)  # refuses before anything is written

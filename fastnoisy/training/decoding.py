@@ -44,9 +44,8 @@ def should_cache(method: Method, dataset: Dataset, ids: np.ndarray, cluster: Clu
         if device.type == "cuda" and not use_triton("auto", device):
             return "crops with Triton, which is not installed"
         if device.type == "cuda":
-            step_bytes = step_footprint(method, cluster).of(
-                settings.batch_size / (cluster.size * settings.accumulation)
-            )
+            step = step_footprint(method.module.backbone, settings, device)
+            step_bytes = step.of(settings.global_batch / cluster.size)
             room = _SHARE_OF_SPARE * max(torch.cuda.mem_get_info(device)[0] - step_bytes, 0)
         else:
             room = (_SMALL if settings.cache == "auto" else _available_memory()) / ranks_on_node()
@@ -81,7 +80,7 @@ def choose_for_run(
         names = [name for name in names if name != "dali"]  # it gives no whole images
     if not trials:
         assert settings.image_size is not None
-        first = Stream(ids[: BATCHES * settings.batch_size], settings.batch_size)
+        first = Stream(ids[: BATCHES * settings.global_batch], settings.global_batch)
         plans = training_plans(dataset, [first], replace(settings, order="global"), 0, settings.image_size, cluster)
         trials = cluster.on_main(lambda: _try(names, dataset, plans, cluster.device, settings.workers))
     for crashes in cluster.collect(lambda: crashed_decoders(record["id"])):

@@ -5,12 +5,10 @@ from dataclasses import dataclass
 import torch
 
 from fastnoisy.cluster import Cluster
-from fastnoisy.methods.base import Method
 from fastnoisy.models.backbone import Backbone
+from fastnoisy.settings import BASE_BATCH, Settings
 from fastnoisy.training.hardware import compute_dtype
 
-BASE_BATCH = 64
-"""The global batch for which the default learning rates were tuned. It is the default on CPUs."""
 _SATURATING = 256
 """Images for each GPU. ResNet50's throughput was measured there, and grows little beyond."""
 _FEWEST_FOR_BATCH_NORM = 16
@@ -57,12 +55,18 @@ def footprint(backbone: Backbone, dtype: torch.dtype) -> Footprint:
     return Footprint(_BYTES_FOR_EACH_WEIGHT * weights, round(_MARGIN * each_image))
 
 
-def step_footprint(method: Method, cluster: Cluster) -> Footprint:
-    """Return the footprint for each image of the main stream. A method that reads verified labels may add a stream."""
-    settings, backbones = method.settings, len(method.module.backbones())
-    one = footprint(method.module.backbone, compute_dtype(settings.precision, cluster.device))
-    images = 1 + max(settings.clean_ratio, 1) * method.uses_verified
-    return Footprint(backbones * one.fixed, round(backbones * images * one.each_image))
+def step_footprint(backbone: Backbone, settings: Settings, device: torch.device) -> Footprint:
+    """Return the footprint for each image of a rank's main stream, with room for a second stream or network."""
+    one = footprint(backbone, compute_dtype(settings.precision, device))
+    return Footprint(2 * one.fixed, round(one.each_image * (1 + max(settings.clean_ratio, 1)) / settings.accumulation))
+
+
+def default_batch_size(backbone: Backbone, settings: Settings, cluster: Cluster, samples: int) -> int:
+    """Return the same size on every rank: the one that the smallest GPU allows."""
+    if cluster.device.type != "cuda":
+        return BASE_BATCH
+    step, free = step_footprint(backbone, settings, cluster.device), torch.cuda.mem_get_info(cluster.device)[0]
+    return min(cluster.collect(lambda: gpu_batch_size(step, free, cluster.size, samples)))
 
 
 def gpu_batch_size(step: Footprint, memory: int, ranks: int, samples: int) -> int:

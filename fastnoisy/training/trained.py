@@ -26,14 +26,19 @@ from fastnoisy.training.hardware import compute_dtype
 from fastnoisy.training.optimization import with_default_rates
 from fastnoisy.training.run_folder import RunFolder
 from fastnoisy.training.run_state import EXTRAS
+from fastnoisy.training.sizing import default_batch_size
 from fastnoisy.training.splits import choose_splits
 from fastnoisy.urls import PathLike
 
 
-def build_method(settings: Settings, classes: int, cluster: Cluster, *, pretrained: bool) -> Method:
+def build_method(settings: Settings, classes: int, cluster: Cluster, *, pretrained: bool, samples: int = 0) -> Method:
+    """Build the networks, and fill in the settings that depend on them. An unset batch size suits `samples`."""
     backbone = Backbone(settings.model, pretrained=pretrained, image_size=settings.image_size, dropout=settings.dropout)
     if settings.progressive and backbone.has_fixed_size:
         raise FastnoisyError(f"{settings.model} takes images of one size only. Leave out --progressive.")
+    if settings.batch_size is None:
+        batch_size = default_batch_size(backbone.to(cluster.device), settings, cluster, samples)
+        settings = replace(settings, batch_size=batch_size)
     settings = replace(with_default_rates(settings, backbone), image_size=backbone.image_size)
     method = find_method(settings.method)(settings, backbone, classes)
     method.module.to(cluster.device)
