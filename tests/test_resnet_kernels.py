@@ -6,6 +6,8 @@ import pytest
 import timm
 import torch
 from helpers import DEVICE, relative_error
+from hypothesis import given
+from hypothesis import strategies as st
 from timm.models.resnet import BasicBlock, Bottleneck, ResNet
 from torch import nn
 
@@ -14,6 +16,7 @@ from fastnoisy.kernels.resnet.matmul import matmul
 from fastnoisy.kernels.resnet.stem import pooled_batch_norm
 from fastnoisy.models.fused_resnet import fused_features
 from fastnoisy.models.resnet import can_fuse, folded_features
+from fastnoisy.models.small_maps import convolve
 
 
 @pytest.fixture(autouse=True)
@@ -160,3 +163,25 @@ def test_bf16_is_as_close_to_fp32_as_autocast_is(name):
 def test_only_plain_resnets_are_fused(name, expected):
     with torch.device("meta"):
         assert can_fuse(timm.create_model(name)) == expected
+
+
+@given(
+    sides=st.tuples(st.integers(1, 4), st.integers(1, 4)),
+    kernel=st.sampled_from([1, 3, 5]),
+    stride=st.integers(1, 2),
+    groups=st.integers(1, 2),
+)
+def test_convolution_of_small_maps(sides, kernel, stride, groups):
+    conv = nn.Conv2d(4, 6, kernel, stride, kernel // 2, groups=groups, bias=False).double()
+    x = torch.randn(3, 4, *sides, dtype=torch.float64, requires_grad=True)
+    expected = conv(x)
+    upstream = torch.randn_like(expected)
+    torch.testing.assert_close(results(conv, convolve(x, conv), upstream, x), results(conv, expected, upstream, x))
+
+
+def test_the_cpu_pass_of_a_basic_resnet_at_32_pixels():
+    model = randomised(ResNet(BasicBlock, (1, 1, 2, 2), num_classes=0, channels=(16, 16, 32, 32))).cpu().double()
+    exact, images = copy.deepcopy(model), torch.randn(8, 3, 32, 32, dtype=torch.float64)
+    upstream = torch.randn(8, 32, 1, 1)
+    expected = results(exact, exact.forward_features(images), upstream)
+    assert max(errors(results(model, folded_features(model, images), upstream), expected)) < 1e-9

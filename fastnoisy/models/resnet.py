@@ -7,6 +7,7 @@ from timm.models.resnet import BasicBlock, Bottleneck, ResNet
 from torch import nn
 
 from fastnoisy.kernels.resnet.folding import folded_batch_norm
+from fastnoisy.models.small_maps import convolve
 
 _PLAIN_PARTS = (nn.Sequential, nn.Conv2d, nn.BatchNorm2d, nn.ReLU, nn.Identity, BasicBlock, Bottleneck)
 
@@ -24,16 +25,22 @@ def can_fuse(model: nn.Module) -> bool:
 
 
 def folded_features(model: Any, images: torch.Tensor) -> torch.Tensor:
-    """Return `model.forward_features(images)` in training mode, with the wide BatchNorms folded."""
+    """Return `model.forward_features(images)` in training mode, with the wide BatchNorms folded and padding skipped."""
     x = model.act1(model.maxpool(model.bn1(model.conv1(images))))  # ReLU commutes with the pool, which leaves it less
     for block in blocks_of(model):
         if isinstance(block, BasicBlock):
-            x = block(x)
+            x = _basic_block(block, x)
             continue
         shortcut = x if block.downsample is None else _widen(x, *block.downsample)
-        x = block.act2(block.bn2(block.conv2(block.act1(block.bn1(block.conv1(x))))))
+        x = block.act2(block.bn2(convolve(block.act1(block.bn1(block.conv1(x))), block.conv2)))
         x = block.act3(_widen(x, block.conv3, block.bn3).add_(shortcut))
     return x
+
+
+def _basic_block(block: Any, x: torch.Tensor) -> torch.Tensor:
+    shortcut = x if block.downsample is None else block.downsample(x)
+    x = block.act1(block.bn1(convolve(x, block.conv1)))
+    return block.act2(block.bn2(convolve(x, block.conv2)).add_(shortcut))
 
 
 def _widen(x: torch.Tensor, conv: nn.Conv2d, norm: nn.BatchNorm2d) -> torch.Tensor:
