@@ -4,7 +4,7 @@
 
 methods       each method's step, for an image that passes a backbone, against cross-entropy's
 checkpoints   how long ResNet50's checkpoints hold training up
-exchange      the bytes that each of two ranks sends in a step of ResNet50, counted on the loopback interface
+exchange      a step of ResNet50 on two ranks: its waits for the device, and each rank's bytes, asked for and sent
 table         the memory of per-sample state for 10 million samples and 1,000 classes, with its checkpoint
 """
 
@@ -16,6 +16,7 @@ import statistics
 import sys
 import tempfile
 import time
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -24,14 +25,15 @@ import psutil
 import torch
 
 import fastnoisy
-from benchmarks.common import machine, watch
+from benchmarks.common import CLASSES, machine, watch
+from benchmarks.step_costs import counted_costs
 from fastnoisy.batches import Batch
 from fastnoisy.cluster import Cluster, join_cluster
 from fastnoisy.methods import METHODS, SampleTable
-from fastnoisy.methods.ce import CrossEntropy
 from fastnoisy.settings import Settings
 from fastnoisy.shards.dataset import Dataset
 from fastnoisy.training import checkpoints
+from fastnoisy.training.engines import choose_engine
 from fastnoisy.training.engines.plain import TorchEngine
 from fastnoisy.training.hardware import keep_freed_memory
 from fastnoisy.training.run_folder import RunFolder
@@ -84,25 +86,36 @@ def checkpoint_stall(data: Path) -> dict[str, Any]:
     return {"stall_seconds": stall, "extra_seconds": extra, "share_at_the_default": max(stall, extra) / interval}
 
 
-class Metered(CrossEntropy):
-    sent: list[int] = []  # noqa: RUF012
-
-    def start_step(self, progress: float) -> None:
-        self.sent.append(psutil.net_io_counters(pernic=True)["lo"].bytes_sent)
-
-
-def meter_engines(data: str) -> None:
+def engine_costs(model: str) -> dict[str, Any]:
+    """Return each engine's costs in one step, as means over the ranks. `bytes_sent` has all traffic on loopback."""
     results, cluster = {}, join_cluster()
+    images = torch.randn(2, 3, 32, 32, device=cluster.device)
+    batch = Batch(images, torch.arange(2), torch.ones(2), (2,))
+
+    def sent() -> int:
+        cluster.vote([0])()  # all ranks have come this far
+        return psutil.net_io_counters(pernic=True)["lo"].bytes_sent
+
     for name, stage in (("ddp", 0), ("zero1", 1), ("zero2", 2), ("zero3", 3)):
-        Metered.sent.clear()
-        with tempfile.TemporaryDirectory() as scratch:
-            engine = {"engine": "deepspeed", "zero_stage": stage} if stage else {"engine": "torch"}
-            run, method = cluster.on_main(lambda scratch=scratch: scratch), "benchmarks.overheads:Metered"
-            fastnoisy.train(
-                data, run, method=method, epochs=1, train_fraction=0.2, **SMALL | engine | {"image_size": 32}
-            )
-        results[name] = statistics.median(b - a for a, b in zip(Metered.sent, Metered.sent[1:], strict=False)) / 2
-    if cluster.is_main:
+        settings = Settings(method="ce", model=model, zero_stage=stage or 1, **SMALL)
+        method = build_method(settings, CLASSES, cluster, pretrained=False)
+        kind = choose_engine("deepspeed" if stage else "torch", cluster)
+        with closing(kind(method.module, method.settings, cluster)) as engine:
+            step = partial(engine.train_pass, batch, lambda outputs: outputs[0].square().mean(), ends_step=True)
+            for _ in range(3):  # DDP rebuilds its buckets, ZeRO-3 learns the layers' order, and timers start late
+                step()
+            before = sent()
+            with counted_costs() as costs:
+                step()
+            costs["bytes_sent"] = (sent() - before) // cluster.size
+            ranks = cluster.collect(costs.copy)
+            results[name] = {key: statistics.mean(rank[key] for rank in ranks) for key in costs}
+    return results
+
+
+def meter_engines() -> None:
+    results = engine_costs("resnet50")
+    if join_cluster().is_main:
         print(json.dumps(results))
 
 
@@ -115,8 +128,8 @@ def exchange(data: Path) -> dict[str, Any]:
         "--nproc-per-node=2",
         "--no-python",
     ]
-    script = "import sys; from benchmarks.overheads import meter_engines; meter_engines(sys.argv[1])"
-    return json.loads(watch(*launcher, sys.executable, "-c", script, data)["stdout"])
+    script = "from benchmarks.overheads import meter_engines; meter_engines()"
+    return json.loads(watch(*launcher, sys.executable, "-c", script)["stdout"])
 
 
 def fill_table() -> None:

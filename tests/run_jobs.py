@@ -49,6 +49,10 @@ def frozen_batch_norm():
 
 def run(job):
     job = dict(job)
+    if job.get("command") == "costs":
+        from benchmarks.overheads import engine_costs
+
+        return engine_costs("small_cnn")
     frozen = frozen_batch_norm() if job.pop("frozen", False) else nullcontext()
     with frozen, stopped_after(job.pop("stop", None)), signalled_at(job.pop("signal", None)):
         return getattr(fastnoisy, job.pop("command", "train"))(**job)

@@ -47,14 +47,16 @@ def runs(data, tmp_path_factory):
     jobs += [job("moved", case, "zero1", signal=2, **moving) for case in CASES]
     scoring = {"command": "eval", "run": str(folder / "expertnet-ddp")}
     audit = {"command": "audit", "data": str(data), "out": str(folder / "audit"), "from_run": scoring["run"]}
-    *_, diagnosis, on_two = launch(2, [*jobs, audit, {"command": "doctor", "data": str(data)}, scoring])
+    *_, costs, diagnosis, on_two = launch(
+        2, [*jobs, audit, {"command": "costs"}, {"command": "doctor", "data": str(data)}, scoring]
+    )
     stops = (("zero3", {"signal": 7}), ("ddp", {"stop": 3}))
     jobs = [job("moved", case, engine, **stop, **moving) for case in CASES for engine, stop in stops]
     score = [on_two, launch(3, [*jobs, scoring])[-1]]
     for case in CASES:
         run(job("moved", case, "zero2", **moving))
         run(job("alone", case, "ddp", **moving) | {"accumulation": 1})
-    return folder, score, diagnosis
+    return folder, score, diagnosis, costs
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -63,6 +65,16 @@ def test_zero_gives_the_updates_of_ddp(runs, case, engine):
     torch.testing.assert_close(
         weights(runs[0] / f"{case}-{engine}"), weights(runs[0] / f"{case}-ddp"), rtol=1e-3, atol=1e-4
     )
+
+
+@pytest.mark.parametrize("engine", ["ddp", "zero1", "zero2"])
+def test_a_step_never_waits_for_the_device(runs, engine):
+    assert (runs[3][engine]["reads"], runs[3][engine]["waits"]) == (0, 0)
+
+
+@pytest.mark.parametrize("engine", ["zero1", "zero2", "zero3"])
+def test_zero_asks_for_the_bytes_of_ddp(runs, engine):
+    assert runs[3][engine]["bytes_asked"] == pytest.approx(runs[3]["ddp"]["bytes_asked"], rel=0.01)
 
 
 @pytest.mark.parametrize("engine", ENGINES)

@@ -13,6 +13,7 @@ from torch import nn
 from fastnoisy.batches import Batch
 from fastnoisy.cluster import Cluster, ensure_process_group
 from fastnoisy.settings import Settings
+from fastnoisy.training.engines import gloo
 from fastnoisy.training.engines.base import Engine, LossOf, State
 from fastnoisy.training.optimization import blank_state, moment_names
 
@@ -26,7 +27,7 @@ warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", Fu
 deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # or the first start on a CPU compiles it for a minute
 
 _BUCKET = 6_000_000
-"""Elements in each exchange. DeepSpeed's 500 million would take 2 GB, and leave nothing to overlap with backward."""
+"""Elements in each exchange. DeepSpeed's 500 million would take 2 GB."""
 
 
 class ZeroEngine(Engine):
@@ -43,15 +44,23 @@ class ZeroEngine(Engine):
             "gradient_clipping": 0.0,
             "steps_per_print": sys.maxsize,
             "zero_allow_untested_optimizer": True,
+            "timers": {"throughput": {"enabled": False}},  # it waits for the device twice in each pass
             "zero_optimization": {
                 "stage": settings.zero_stage,
-                "overlap_comm": cluster.device.type == "cuda",
                 "reduce_bucket_size": _BUCKET,
+                # Each slice of the gradient goes to its owner alone. By default all ranks get all of it.
+                "use_multi_rank_bucket_allreduce": False,
+                # At stages 1 and 2, overlapping waits for the whole device at each bucket, and the norm is read back.
+                "overlap_comm": settings.zero_stage == 3 and cluster.device.type == "cuda",
+                "compute_grad_norm": settings.zero_stage == 3,
             },
         }
         with redirect_stdout(sys.stderr):
             self._engine: Any = deepspeed.initialize(model=module, optimizer=self.optimizer, config=config)[0]
         self._zero, self._parameters = self._engine.optimizer, dict(module.named_parameters())
+        if cluster.device.type == "cpu":
+            backend = deepspeed.comm.comm.cdb
+            backend.reduce, backend.reduce_scatter_tensor = gloo.reduce, gloo.reduce_scatter
 
     def train_pass(self, batch: Batch, loss_of: LossOf, *, ends_step: bool) -> None:
         # DeepSpeed counts the passes itself, and divides by their number; the batch's weights already have.
