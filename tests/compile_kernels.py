@@ -29,6 +29,7 @@ def exercise():
         ((256, 14), torch.float32),
         ((99, 2000), torch.float16),
         ((2, 21_841), torch.bfloat16),
+        ((2, 30_001), torch.bfloat16),
         ((2, 100_000), torch.float32),
     ]:
         z = torch.zeros(shape, dtype=dtype, requires_grad=True)

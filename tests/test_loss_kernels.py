@@ -9,11 +9,14 @@ from hypothesis import strategies as st
 from fastnoisy import FastnoisyError
 from fastnoisy.kernels import discrepancy_loss, dispatch, expert_input
 from fastnoisy.kernels.expert import expert_layer
+from fastnoisy.kernels.held_rows import agree
 
 BACKENDS = pytest.mark.parametrize("backend", ["triton", "torch"])
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 1.5e-2}
 DTYPES = pytest.mark.parametrize("dtype", TOLERANCE, ids=str)
-SHAPES = pytest.mark.parametrize("shape", [(1, 2), (256, 14), (301, 14), (3, 2048), (9, 2049), (2, 100_000)], ids=str)
+SHAPES = pytest.mark.parametrize(
+    "shape", [(1, 2), (256, 14), (301, 14), (3, 2048), (9, 2049), (3, 21_841), (2, 100_000)], ids=str
+)
 
 
 def equation_9(a, b):
@@ -183,3 +186,10 @@ def test_mistakes_are_named(monkeypatch):
     monkeypatch.setattr(dispatch, "INTERPRETED", False)
     with pytest.raises(FastnoisyError, match="need a CUDA device"):
         discrepancy_loss(z, z, "triton")
+
+
+@pytest.mark.parametrize(("written", "expected"), [(slice(4), True), (slice(3), False)])
+def test_held_rows_must_write_what_walked_rows_do(written, expected):
+    out = torch.empty(4)
+    assert agree(lambda: out.fill_(1), lambda: out[written].fill_(1), [out]) == expected
+    assert not agree(lambda: out.fill_(1), lambda: out.fill_(1.01), [out])

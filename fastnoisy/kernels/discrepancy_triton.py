@@ -10,6 +10,7 @@ import torch
 import triton
 import triton.language as tl
 
+from fastnoisy.kernels.held_rows import held_softmax, launch_rows
 from fastnoisy.kernels.launch import launch, new_output
 from fastnoisy.kernels.rows import (
     LOG2_E,
@@ -30,13 +31,18 @@ _UNIT = tl.constexpr(-0.5 / LOG2_E.value)
 
 
 @triton.jit
+def _log_mean(p: tl.tensor, q: tl.tensor) -> tl.tensor:
+    return fast_log2(0.5 * (p + q) + 1e-37)
+
+
+@triton.jit
 def _terms(a: tl.tensor, b: tl.tensor, offsets: tl.tensor, mask: tl.tensor, norms: tl.tuple) -> tl.tuple:
     log_p, log_q = (
         log2_softmax(a, offsets, mask, norms[0], norms[1]),
         log2_softmax(b, offsets, mask, norms[2], norms[3]),
     )
     p, q = tl.exp2(log_p), tl.exp2(log_q)
-    log_m = fast_log2(0.5 * (p + q) + 1e-37)
+    log_m = _log_mean(p, q)
     return p, q, log_m + log_p, log_m + log_q
 
 
@@ -79,10 +85,47 @@ def _forward(
             more_pu += tl.sum(by_thread(more[0] * more[2]), 2)
             more_qv += tl.sum(by_thread(more[1] * more[3]), 2)
         pu, qv = pu + tl.sum(more_pu, 1), qv + tl.sum(more_qv, 1)
-    values = (top_a, log_sum_a, top_b, log_sum_b, pu, qv)
+    _store_rows((top_a, log_sum_a, top_b, log_sum_b, pu, qv), weights, saved, losses, rows, count)
+
+
+@triton.jit(do_not_specialize=["count"])
+def _held_forward(
+    a: tl.tensor,
+    b: tl.tensor,
+    weights: tl.tensor,
+    saved: tl.tensor,
+    losses: tl.tensor,
+    count: int,
+    CLASSES: tl.constexpr,
+    ROWS: tl.constexpr,
+    EDGE: tl.constexpr,
+    BODY: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    rows, live = program_rows(count, ROWS)
+    p_rim, p, top_a, log_sum_a, pu = held_softmax(a, rows * CLASSES, live, CLASSES, EDGE, BODY, BLOCK)
+    q_rim, q, top_b, log_sum_b, qv = held_softmax(b, rows * CLASSES, live, CLASSES, EDGE, BODY, BLOCK)
+    more_pu, more_qv = tl.zeros([1, BLOCK], tl.float32), tl.zeros([1, BLOCK], tl.float32)
+    for i in tl.static_range(len(p)):
+        log_m = _log_mean(p[i], q[i])
+        more_pu += p[i] * log_m
+        more_qv += q[i] * log_m
+    log_rim = _log_mean(p_rim, q_rim)
+    pu += tl.sum(more_pu) + tl.sum(p_rim * log_rim)
+    qv += tl.sum(more_qv) + tl.sum(q_rim * log_rim)
+    _store_rows((top_a, log_sum_a, top_b, log_sum_b, pu, qv), weights, saved, losses, rows, count)
+
+
+@triton.jit
+def _store_rows(
+    values: tl.tuple, weights: tl.tensor, saved: tl.tensor, losses: tl.tensor, rows: tl.tensor, count: int
+) -> None:
+    live = rows < count
     for i in tl.static_range(_SAVED):
         tl.store(saved + rows * _SAVED + i, values[i], live)
-    tl.store(losses + tl.program_id(0), tl.sum((pu + qv) * _row_weights(weights, rows, live, count)) * _UNIT)
+    tl.store(
+        losses + tl.program_id(0), tl.sum((values[4] + values[5]) * _row_weights(weights, rows, live, count)) * _UNIT
+    )
 
 
 @triton.jit
@@ -135,7 +178,7 @@ def discrepancy(a: torch.Tensor, b: torch.Tensor, weights: torch.Tensor | None) 
         grid, constants = (min(grid[0], 1),), constants | {"ROWS": constants["ROWS"] * wider, "num_warps": 4 * wider}
     loss, saved = _allocate(a, b, weights)
     losses = loss if grid == (1,) else loss.new_empty(grid)
-    launch(_forward, grid, a, b, weights, saved, losses, len(a), **constants)
+    launch_rows(_forward, _held_forward, grid, (a, b, weights, saved, losses, len(a)), constants, (saved, losses))
     return loss if losses is loss else losses.sum(), saved
 
 

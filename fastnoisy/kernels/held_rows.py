@@ -1,0 +1,112 @@
+"""Reading a long row once, and holding it in registers. rows.py walks it twice, and holds nothing.
+
+Held rows save traffic and exponentials, but leave a multiprocessor fewer rows to work on while it waits for memory.
+Which is faster depends on the GPU, so the first call for a shape checks one way against the other, and times both.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+from fastnoisy.kernels.launch import launch
+from fastnoisy.kernels.rows import LOG2_E, MASKED, body, edge, load_logits
+
+_HELD_BY_A_THREAD = 48
+"""Columns. Two rows of them in fp32 leave a quarter of a thread's 128 registers to work in."""
+_WARPS = (4, 8, 16)
+_WORTH_HOLDING = 2**24
+"""Logits. Fewer stay in the cache between the two reads."""
+_holding_wins: dict[tuple[object, ...], bool] = {}
+
+
+@triton.jit
+def held_softmax(
+    logits: tl.tensor,
+    starts: tl.tensor,
+    live: tl.tensor,
+    CLASSES: tl.constexpr,
+    EDGE: tl.constexpr,
+    BODY: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tl.tuple:
+    """Return p on the edge, p on each tile of the body, what `normaliser` returns, and <p, log2 p>.
+
+    Tiles are reduced whole and to scalars. With `by_thread`, Triton copies them between layouts, and spills.
+    """
+    offsets, mask = edge(starts, live, CLASSES, EDGE, BODY)
+    rim = load_logits(logits, offsets, mask)
+    tiles, tops = (), tl.full([1, BLOCK], MASKED, tl.float32)
+    for i in tl.static_range((BODY + BLOCK - 1) // BLOCK):
+        tile, inside = body(starts, i * BLOCK, BODY, BLOCK)
+        tiles += (load_logits(logits, tile, inside),)
+        tops = tl.maximum(tops, tiles[i])
+    top = tl.maximum(tl.max(rim), tl.max(tops))
+
+    powers = ()
+    totals, moments = tl.zeros([1, BLOCK], tl.float32), tl.zeros([1, BLOCK], tl.float32)
+    for i in tl.static_range(len(tiles)):
+        exponents = (tiles[i] - top) * LOG2_E
+        powers += (tl.exp2(exponents),)
+        totals += powers[i]
+        moments += powers[i] * exponents
+    rim = (rim - top) * LOG2_E
+    total = tl.sum(totals) + tl.sum(tl.exp2(rim))
+    moment = tl.sum(moments) + tl.sum(tl.exp2(rim) * rim)
+
+    shares, scale = (), 1 / total
+    for i in tl.static_range(len(tiles)):
+        shares += (powers[i] * scale,)
+    log2_sum = tl.log2(total)
+    return tl.exp2(rim) * scale, shares, top, log2_sum, moment / total - log2_sum
+
+
+def launch_rows(
+    walking: Any,
+    holding: Any,
+    grid: tuple[int],
+    arguments: Sequence[Any],
+    constants: dict[str, int],
+    outputs: Sequence[torch.Tensor],
+) -> None:
+    """Launch one of two kernels that write the same `outputs`. The first argument is the logits."""
+    logits, walk = arguments[0], partial(launch, walking, grid, *arguments, **constants)
+    warps = next((warps for warps in _WARPS if 0 < constants["BODY"] <= 32 * warps * _HELD_BY_A_THREAD), None)
+    if warps is None or (logits.is_cuda and logits.numel() < _WORTH_HOLDING):
+        walk()
+        return
+    hold = partial(launch, holding, grid, *arguments, **constants | {"BLOCK": 256 * warps, "num_warps": warps})
+    key = (holding, logits.device, logits.dtype, logits.shape[1])
+    if logits.is_cuda and key not in _holding_wins and not torch.cuda.is_current_stream_capturing():
+        with torch.cuda.device(logits.device):
+            _holding_wins[key] = agree(walk, hold, outputs) and _milliseconds(hold) < _milliseconds(walk)
+    (hold if _holding_wins.get(key, not logits.is_cuda) else walk)()
+
+
+def agree(known: Callable[[], None], new: Callable[[], None], outputs: Sequence[torch.Tensor]) -> bool:
+    known()
+    expected = [output.clone() for output in outputs]
+    for output in outputs:
+        output.fill_(torch.nan)
+    try:
+        new()
+    except triton.TritonError:  # it does not compile for this GPU, or does not fit
+        return False
+    return all(
+        torch.dist(output, wanted) <= max(torch.finfo(wanted.dtype).eps, 1e-4) * wanted.norm()
+        for output, wanted in zip(outputs, expected, strict=True)
+    )
+
+
+def _milliseconds(work: Callable[[], None]) -> float:
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    work()  # keeps the device busy while the first timed launch is prepared
+    start.record()
+    for _ in range(5):
+        work()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end)
