@@ -15,6 +15,7 @@ import torch
 
 from fastnoisy.kernels import discrepancy_loss, expert_input
 from fastnoisy.kernels.expert import expert_layer
+from fastnoisy.training.hardware import keep_freed_memory
 from kernels.timing import DEVICE, microseconds
 
 TRAFFIC = 6
@@ -37,6 +38,7 @@ def time_losses(rows: int, classes: int, dtype: torch.dtype, *, compiled: bool, 
     copies = (lambda: copy.copy_(a.detach()), lambda: torch.neg(a.detach(), out=copy))
     copy_time = min(microseconds(work, calls)["median"] for work in copies)
     results = []
+    torch.compiler.reset()
     for kernel, inputs in ((discrepancy_loss, (a, b)), (expert_input, (a, labels))):
         versions = {"triton": partial(kernel, backend="triton"), "eager": partial(kernel, backend="torch")}
         if compiled:
@@ -75,9 +77,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tiny", action="store_true")
     tiny = parser.parse_args().tiny
+    keep_freed_memory()
     results = time_losses(256, 14, torch.float32, compiled=not tiny, calls=50)
     for dtype in (torch.float32, torch.bfloat16):
-        results += time_losses(*((2, 2049) if tiny else (8192, 21_841)), dtype, compiled=False, calls=2)
+        results += time_losses(*((2, 2049) if tiny else (8192, 21_841)), dtype, compiled=not tiny, calls=2)
     print(json.dumps([*results, time_first_layer(256, 14)]))
 
 

@@ -10,6 +10,7 @@ from torch.nn import functional as F
 from fastnoisy.kernels.resnet.batch_norm import batch_norm
 from fastnoisy.kernels.resnet.pointwise import Junction, closing, opening
 from fastnoisy.kernels.resnet.stem import pooled_batch_norm
+from fastnoisy.kernels.resnet.weights import Pointwise, channels_last, pointwise_weights
 from fastnoisy.models.resnet import blocks_of
 
 
@@ -18,20 +19,24 @@ def fused_features(model: Any, images: torch.Tensor, cuts: list[torch.Tensor] | 
 
     The input of layer3 is appended to `cuts`.
     """
+    bottlenecks = [block for block in blocks_of(model) if type(block) is Bottleneck]
+    closings = [block.conv3 for block in bottlenecks]
+    closings += [block.downsample[0] for block in bottlenecks if block.downsample is not None]
+    cast = pointwise_weights([block.conv1 for block in bottlenecks], closings, images.dtype)
     with torch.autocast(images.device.type, enabled=False):
         x, junction = pooled_batch_norm(_stem_convolve(images.permute(0, 2, 3, 1), model.conv1), model.bn1), None
         for block in blocks_of(model):
             if cuts is not None and block is model.layer3[0]:
                 cuts.append(x)
             if type(block) is Bottleneck:
-                x, junction = _bottleneck(block, x, junction)
+                x, junction = _bottleneck(block, x, junction, cast)
             else:
                 x = _basic_block(block, x)
         return x.permute(0, 3, 1, 2)
 
 
 def _convolve(x: torch.Tensor, conv: nn.Conv2d) -> torch.Tensor:
-    weight = conv.weight.to(x.dtype, memory_format=torch.channels_last)
+    weight = channels_last(conv.weight, x.dtype)
     out = F.conv2d(x.permute(0, 3, 1, 2), weight, None, conv.stride, conv.padding, conv.dilation, conv.groups)
     return out.permute(0, 2, 3, 1).contiguous()
 
@@ -55,13 +60,15 @@ def _stem_convolve(x: torch.Tensor, conv: nn.Conv2d) -> torch.Tensor:
     return out.permute(0, 2, 3, 1).reshape(images, height // 2, width // 2, -1).contiguous()
 
 
-def _bottleneck(block: Any, x: torch.Tensor, before: Junction | None) -> tuple[torch.Tensor, Junction]:
+def _bottleneck(
+    block: Any, x: torch.Tensor, before: Junction | None, cast: dict[nn.Conv2d, Pointwise]
+) -> tuple[torch.Tensor, Junction]:
     after = Junction()
-    x, shortcut, sums = opening(x, block.conv1, block.stride, before)
+    x, shortcut, sums = opening(x, cast[block.conv1], block.stride, before)
     x = batch_norm(_convolve(batch_norm(x, block.bn1, sums=sums), block.conv2), block.bn2)
     if block.downsample is not None:
-        shortcut = closing(shortcut, block.downsample[0], block.downsample[1], None, after)
-    return closing(x, block.conv3, block.bn3, shortcut, after), after
+        shortcut = closing(shortcut, cast[block.downsample[0]], block.downsample[1], None, after)
+    return closing(x, cast[block.conv3], block.bn3, shortcut, after), after
 
 
 def _basic_block(block: Any, x: torch.Tensor) -> torch.Tensor:

@@ -24,6 +24,7 @@ from torch import nn
 from fastnoisy.kernels.launch import launch
 from fastnoisy.kernels.resnet.matmul import matmul, outer_sum
 from fastnoisy.kernels.resnet.statistics import add_up, coefficients, column_sums, gradients
+from fastnoisy.kernels.resnet.weights import Pointwise
 
 
 @dataclass
@@ -41,9 +42,8 @@ class Junction:
 class _Opening(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: torch.Tensor, weight: torch.Tensor, stride: int, junction: Junction | None
+        ctx: Any, x: torch.Tensor, weight: torch.Tensor, matrix: torch.Tensor, stride: int, junction: Junction | None
     ) -> tuple[torch.Tensor | None, ...]:
-        matrix = weight.flatten(1).to(x.dtype)
         product = matmul(x, matrix.T, moments=2)
         ctx.stride, ctx.junction = stride, junction
         if junction is not None:
@@ -65,14 +65,14 @@ class _Opening(torch.autograd.Function):
         )
         if product.sums is not None:
             junction.gradient_sums = product.sums
-        return product.out, d_weight, None, None
+        return product.out, d_weight, None, None, None
 
 
 def opening(
-    x: torch.Tensor, conv: nn.Conv2d, stride: int, junction: Junction | None
+    x: torch.Tensor, conv: Pointwise, stride: int, junction: Junction | None
 ) -> tuple[torch.Tensor, torch.Tensor, tuple[torch.Tensor, torch.Tensor]]:
     """Return conv(x), the shortcut's input (every `stride`-th pixel of x), and the partial sums for BatchNorm."""
-    out, shortcut, sums, squares = _Opening.apply(x, conv.weight, stride, junction)
+    out, shortcut, sums, squares = _Opening.apply(x, conv.weight, conv.matrix, stride, junction)
     return out, shortcut, (sums, squares)
 
 
@@ -115,12 +115,13 @@ class _Closing(torch.autograd.Function):
         norm_weight: torch.Tensor,
         norm_bias: torch.Tensor,
         residual: torch.Tensor | None,
+        conv: Pointwise,
         norm: nn.BatchNorm2d,
         junction: Junction,
     ) -> torch.Tensor:
         ctx.count, ctx.junction, ctx.ends_block = a.numel() // a.shape[-1], junction, residual is not None
-        matrix = weight.flatten(1).to(a.dtype)
-        w = matrix.float()  # rounded, so that the statistics are those of the product that is really computed
+        matrix, w = conv.matrix, conv.widened
+        assert w is not None
         s, p = add_up(column_sums(a)[0]), w @ outer_sum(a, a)
         sums, squares = _sums_through(w, s, p)
         ctx.coefficients = forward = coefficients(norm, sums, squares, ctx.count)
@@ -142,11 +143,11 @@ class _Closing(torch.autograd.Function):
         factors, folded = (ctx.coefficients.scale, backward.slope, backward.offset), (scaled, sloped, d_weight)
         launch(_fold, (len(w),), c, (w, s, p), factors, folded, len(s), triton.next_power_of_2(len(s)))
         da = matmul(g, scaled, second=(a, matrix.T @ sloped), shift=backward.offset @ w).out
-        return da, d_weight, backward.weight, backward.bias, g if ctx.ends_block else None, None, None
+        return da, d_weight, backward.weight, backward.bias, g if ctx.ends_block else None, None, None, None
 
 
 def closing(
-    a: torch.Tensor, conv: nn.Conv2d, norm: nn.BatchNorm2d, residual: torch.Tensor | None, junction: Junction
+    a: torch.Tensor, conv: Pointwise, norm: nn.BatchNorm2d, residual: torch.Tensor | None, junction: Junction
 ) -> torch.Tensor:
     """Return ReLU(norm(conv(a)) + residual); or, with no residual, norm(conv(a)) as the residual of that junction."""
-    return _Closing.apply(a, conv.weight, norm.weight, norm.bias, residual, norm, junction)
+    return _Closing.apply(a, conv.weight, norm.weight, norm.bias, residual, conv, norm, junction)
