@@ -15,6 +15,7 @@ from torch import nn
 from fastnoisy.batches import Batch, Stream
 from fastnoisy.cluster import Cluster
 from fastnoisy.errors import FastnoisyError
+from fastnoisy.models.acceleration import Acceleration
 from fastnoisy.models.backbone import Backbone
 from fastnoisy.models.classifier import Classifier
 from fastnoisy.settings import Settings
@@ -71,6 +72,12 @@ class Method(ABC):
     """Without it, the verified labels are hidden from the method."""
     reads_given_label: ClassVar[bool] = False
     """Whether `predict_with_label` does more than ignore the label."""
+    replayable: ClassVar[bool] = False
+    """Whether an epoch's steps may be replayed from one CUDA graph. It is not inherited.
+
+    Within an epoch, `module`, `between` and `loss` must then run the same operations with the same Python values, and
+    change only tensors of `module`, `extras` and `state`. `start_step` still runs, and writes its schedule to tensors.
+    """
 
     def __init__(self, settings: Settings, backbone: Backbone, classes: int) -> None:
         """Build the networks. Evaluation does this too, with no labels."""
@@ -81,6 +88,7 @@ class Method(ABC):
         """Other networks, which are saved with the weights and must be equal on all ranks."""
         self.state = nn.Module()
         """Buffers and tables that only training needs. They are checkpointed, and must be equal on all ranks."""
+        self.acceleration = Acceleration()
 
     def build_module(self, backbone: Backbone) -> Classifier:
         return Classifier(backbone, self.classes)
@@ -155,6 +163,11 @@ class GivenLabelMethod(Method):
 def entropy(logits: torch.Tensor) -> torch.Tensor:
     """Return the entropy of each row's softmax."""
     return -(logits.softmax(1) * logits.log_softmax(1)).sum(1)
+
+
+def one_hot(labels: torch.Tensor, classes: int) -> torch.Tensor:
+    """Return fp32 rows, of zeros for an absent label. Unlike torch's, it never reads the labels on the host."""
+    return (labels[:, None] == torch.arange(classes, device=labels.device)).float()
 
 
 def cross_entropy(logits: torch.Tensor, targets: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:

@@ -7,6 +7,8 @@ from fastnoisy.methods.base import GivenLabelMethod, Tensors, cross_entropy, ent
 
 
 class Bootstrap(GivenLabelMethod):
+    replayable = True
+
     def loss(self, outputs: Tensors, batch: Batch) -> dict[str, torch.Tensor]:
         logits, own = outputs[0], self.settings.bootstrap
         beta = (0.8 if own.hard else 0.95) if own.beta is None else own.beta

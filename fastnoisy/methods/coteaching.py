@@ -26,6 +26,8 @@ class Twins(Classifier):
 
 
 class CoTeaching(GivenLabelMethod):
+    replayable = True
+
     def build_module(self, backbone: Backbone) -> Twins:
         """Pretrained twins differ only in their heads."""
         s = self.settings
@@ -39,10 +41,11 @@ class CoTeaching(GivenLabelMethod):
         super().prepare(labels, services)
         self.cluster = services.cluster
         self.noise = self.state.noise = NoiseRate(services.cluster)
+        self.risen = torch.zeros((), device=services.device)
 
     def start_step(self, progress: float) -> None:
         ramp = self.settings.coteaching.ramp
-        self.risen = min(progress / ramp, 1) if ramp else 1
+        self.risen.fill_(min(progress / ramp, 1) if ramp else 1)
         self.noise.start_step(progress)
 
     def between(self, outputs: Tensors, batch: Batch) -> Tensors:
@@ -50,9 +53,7 @@ class CoTeaching(GivenLabelMethod):
         given, rate = self.given[batch.ids], self.settings.coteaching.noise_rate
         if rate is None:
             self.noise.observe(outputs[0] + outputs[1], given, batch.weights)
-        forgotten = self.risen * (
-            self.noise.value().clamp(max=_MOST_FORGOTTEN) if rate is None else batch.weights.new_full((), rate)
-        )
+        forgotten = self.risen * (self.noise.value().clamp(max=_MOST_FORGOTTEN) if rate is None else rate)
         losses = [F.cross_entropy(logits.detach(), given, reduction="none") for logits in outputs]
         *losses, weights = self.cluster.gather(torch.stack([*losses, batch.weights], 1)).unbind(1)
         kept = torch.stack([smallest(loss, weights > 0, 1 - forgotten) for loss in losses])

@@ -18,6 +18,8 @@ _BATCHES, _BATCH_SIZE, _NEIGHBOURS = 10, 128, 20
 
 
 class D2L(GivenLabelMethod):
+    replayable = True
+
     def prepare(self, labels: Labels, services: Services) -> None:
         super().prepare(labels, services)
         self.window = min(max(self.settings.epochs // 6, 2), 5)

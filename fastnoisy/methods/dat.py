@@ -45,6 +45,7 @@ class TwoHeads(Classifier):
 
 class Dat(Method):
     uses_verified = True
+    replayable = True
     module: TwoHeads
 
     def build_module(self, backbone: Backbone) -> TwoHeads:

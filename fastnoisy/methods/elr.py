@@ -9,6 +9,8 @@ from fastnoisy.shards.labels import Labels
 
 
 class Elr(GivenLabelMethod):
+    replayable = True
+
     def prepare(self, labels: Labels, services: Services) -> None:
         super().prepare(labels, services)
         self.targets = self.state.targets = SampleTable(len(labels.given), self.classes, services.cluster)

@@ -19,6 +19,7 @@ _MOST_LOGITS = 50_000_000
 
 class Forward(GivenLabelMethod):
     uses_verified = True
+    replayable = True
 
     @classmethod
     def check(cls, labels: Labels, classes: int) -> None:

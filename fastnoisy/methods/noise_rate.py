@@ -20,14 +20,17 @@ class NoiseRate(nn.Module):
 
     def __init__(self, cluster: Cluster) -> None:
         super().__init__()
-        self.cluster, self._first_live = cluster, 0
+        self.cluster = cluster
+        self._is_live = torch.ones(2, 1, device=cluster.device)
+        """Which rows of the counts still follow the predictions."""
         # The disagreements and the samples: first among the surest predictions, then among all.
         self.register_buffer("counts", torch.zeros(2, 2, device=cluster.device))
         self.register_buffer("clock", torch.zeros((), device=cluster.device))
 
     def start_step(self, progress: float) -> None:
-        self._first_live = int(progress > _UNTIL)
-        self.counts[self._first_live :] *= ((self.clock - progress) / _MEMORY).exp()
+        rests = progress > _UNTIL
+        self._is_live[0].fill_(not rests)
+        self.counts[int(rests) :] *= ((self.clock - progress) / _MEMORY).exp()
         self.clock.fill_(progress)
 
     def observe(self, logits: torch.Tensor, given: torch.Tensor, weights: torch.Tensor) -> None:
@@ -36,9 +39,7 @@ class NoiseRate(nn.Module):
             torch.stack([-confidence, predicted != given, weights > 0], 1)
         ).T
         groups = torch.stack([smallest(doubt, is_real > 0, _SUREST), is_real])
-        self.counts[self._first_live :] += torch.stack([(groups * disagrees).sum(1), groups.sum(1)], 1)[
-            self._first_live :
-        ]
+        self.counts.addcmul_(torch.stack([(groups * disagrees).sum(1), groups.sum(1)], 1), self._is_live)
 
     def value(self) -> torch.Tensor:
         return self.counts[0, 0] / self.counts[0, 1].clamp(min=1e-6)

@@ -4,10 +4,9 @@ First cross-entropy; then KL(prediction || labels) + compatibility + entropy, wi
 """
 
 import torch
-from torch.nn import functional as F
 
 from fastnoisy.batches import Batch, Stream
-from fastnoisy.methods.base import GivenLabelMethod, Services, Stage, Tensors, cross_entropy, entropy
+from fastnoisy.methods.base import GivenLabelMethod, Services, Stage, Tensors, cross_entropy, entropy, one_hot
 from fastnoisy.methods.sample_table import SampleTable
 from fastnoisy.shards.labels import Labels
 
@@ -21,6 +20,8 @@ _FASTEST = 2.0
 
 
 class Pencil(GivenLabelMethod):
+    replayable = True
+
     def prepare(self, labels: Labels, services: Services) -> None:
         super().prepare(labels, services)
         self.shifts = self.state.shifts = SampleTable(len(labels.given), self.classes, services.cluster)
@@ -36,7 +37,7 @@ class Pencil(GivenLabelMethod):
         return super().start_epoch(epoch, stage)
 
     def between(self, outputs: Tensors, batch: Batch) -> Tensors:
-        shifts, given = self.shifts.read(batch.ids), F.one_hot(self.given[batch.ids], self.classes)
+        shifts, given = self.shifts.read(batch.ids), one_hot(self.given[batch.ids], self.classes)
         label_logits = self.first_logit * given + shifts
         if self.is_moving:
             labels, predicted = label_logits.softmax(1), outputs[0].detach().softmax(1)

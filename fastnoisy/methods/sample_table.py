@@ -35,7 +35,7 @@ class SampleTable(nn.Module):
         """Store the rows of every rank's batch. No sample may be in it twice, other than as filler."""
         ids = torch.where(batch.weights > 0, batch.ids, len(self.values) - 1)
         self._store(self.cluster.gather(ids), *map(self.cluster.gather, self._compress(rows)))
-        self.values[-1] = 0
+        self.values[-1].zero_()
 
     def write_everywhere(self, ids: torch.Tensor, rows: torch.Tensor) -> None:
         """Store rows that every rank already has."""

@@ -6,10 +6,9 @@ on their posterior given the labels. The paper has a network for each; here they
 
 import numpy as np
 import torch
-from torch.nn import functional as F
 
 from fastnoisy.batches import Batch, Stream
-from fastnoisy.methods.base import Method, Services, Stage, Tensors, cross_entropy
+from fastnoisy.methods.base import Method, Services, Stage, Tensors, cross_entropy, one_hot
 from fastnoisy.methods.confusion import check_pairs, estimate_confusion
 from fastnoisy.models.backbone import Backbone
 from fastnoisy.models.classifier import Classifier, Head
@@ -32,6 +31,7 @@ class ClassAndNoise(Classifier):
 
 class Xiao(Method):
     uses_verified = True
+    replayable = True
 
     def build_module(self, backbone: Backbone) -> ClassAndNoise:
         return ClassAndNoise(backbone, self.classes)
@@ -47,6 +47,7 @@ class Xiao(Method):
         )
         wrong = estimate_confusion(labels, self.classes) * (1 - np.eye(self.classes))
         self.confusing = torch.tensor(wrong / wrong.sum(1, keepdims=True), device=services.device).float()
+        self.is_warm = torch.zeros((), dtype=torch.bool, device=services.device)
 
     def start_epoch(self, epoch: int, stage: Stage) -> list[Stream]:
         main = self.main_stream(self.ids)
@@ -55,16 +56,16 @@ class Xiao(Method):
         )
 
     def start_step(self, progress: float) -> None:
-        self.is_warm = progress >= _WARM_UP
+        self.is_warm.fill_(progress >= _WARM_UP)
 
     def between(self, outputs: Tensors, batch: Batch) -> Tensors:
         """The E step: P(class, type | image, labels) is proportional to P(given | class, type) P(class) P(type)."""
         given, true = self.given[batch.ids], self.true[batch.ids]
-        same = F.one_hot(given.clamp(min=0), self.classes).float()
+        same = one_hot(given.clamp(min=0), self.classes)
         likelihood = torch.stack([same, (1 - same) / (self.classes - 1), self.confusing.T[given]], 2)
         likelihood = torch.where((given != ABSENT)[:, None, None], likelihood, 1)
-        known = F.one_hot(true.clamp(min=0), self.classes).float()
-        classes = outputs[0].detach().log_softmax(1) if self.is_warm else same.log()
+        known = one_hot(true, self.classes)
+        classes = torch.where(self.is_warm, outputs[0].detach().log_softmax(1), same.log())
         classes = torch.where((true != ABSENT)[:, None], known.log(), classes)
         joint = likelihood.log() + classes[:, :, None] + outputs[1].detach().log_softmax(1)[:, None]
         posterior = joint.flatten(1).softmax(1).view_as(joint)

@@ -4,7 +4,6 @@ import ctypes
 import platform
 import resource
 import sys
-from dataclasses import dataclass
 
 import torch
 
@@ -12,6 +11,7 @@ from fastnoisy.cluster import Cluster
 from fastnoisy.errors import FastnoisyError
 from fastnoisy.kernels.dispatch import use_triton
 from fastnoisy.methods.base import Method
+from fastnoisy.models.acceleration import Acceleration
 from fastnoisy.models.resnet import can_fuse
 from fastnoisy.settings import Settings
 
@@ -19,15 +19,12 @@ COMPILE_PAYS_FROM = 2_000_000
 """Images for each rank. A cautious guess at where a minute or two of compiling is earned back."""
 FUSING_PAYS_FROM = 200
 """Steps. On an H200 each saves 28 ms. A machine's first run also compiles the kernels, which Triton then caches."""
+REPLAY_PAYS_FROM = 20
+"""Steps in an epoch. Capturing and checking its graph takes the time of about four."""
+_SMALL_BATCH, _SMALL_NETWORK = 2**22, 30_000_000
+"""Pixels and weights. Larger steps keep a GPU busy anyway, and the check of a replay holds their activations twice."""
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
-
-
-@dataclass(frozen=True)
-class Acceleration:
-    fused: bool
-    compiled: bool
-    graphed: bool
 
 
 def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
@@ -61,16 +58,28 @@ def accelerate(method: Method, settings: Settings, cluster: Cluster, engine: str
     can_compile = on_gpu and not (fused or gathers or settings.cuda_graphs == "on")
     compiled = _switch(settings.compile, can_compile and images >= COMPILE_PAYS_FROM)
     graphed = _switch(settings.cuda_graphs, fused and on_gpu)  # Python launches them slower than the GPU runs them
+    can_replay = on_gpu and not compiled and cluster.size == 1 and engine == "torch" and _has_small_fixed_step(method)
+    replayed = can_replay and _switch(settings.cuda_graphs, samples / settings.batch_size >= REPLAY_PAYS_FROM)
 
     for each in method.module.backbones():
-        each.fused, each.graphed = fused, graphed and not compiled
+        each.fused, each.graphed = fused, graphed and not (compiled or replayed)
     if compiled:
         method.module.compile(dynamic=False, mode="reduce-overhead" if graphed else None)
         method.loss = torch.compile(method.loss, dynamic=False)  # type: ignore[method-assign]
     if on_gpu:
         torch.backends.cudnn.benchmark = True
     keep_freed_memory()
-    return Acceleration(fused, compiled, graphed)
+    method.acceleration = Acceleration(fused, compiled, graphed, replayed)
+    return method.acceleration
+
+
+def _has_small_fixed_step(method: Method) -> bool:
+    """A subclass may add host logic to its parent's step, so it must say for itself that it has none."""
+    settings, backbone = method.settings, method.module.backbone
+    weights = sum(parameter.numel() for parameter in backbone.parameters())
+    is_small = settings.batch_size * backbone.image_size**2 <= _SMALL_BATCH and weights <= _SMALL_NETWORK
+    has_fused_optimizer = settings.optimizer != "rmsprop"  # without one, the guard reads its flag back
+    return is_small and has_fused_optimizer and vars(type(method)).get("replayable", False)
 
 
 def _switch(setting: str, automatic: bool) -> bool:

@@ -18,20 +18,22 @@ from fastnoisy.urls import Url
 
 
 class LossMeter:
-    """Adds up loss terms without waiting for the device."""
+    """Adds up loss terms without waiting for the device, and in place, so that a graph can."""
 
     def __init__(self) -> None:
         self._names: list[str] = []
-        self._sums: torch.Tensor | None = None
+        self.sums = torch.zeros(0)
 
     def add(self, terms: dict[str, torch.Tensor]) -> None:
         values = torch.stack([value.detach() for value in terms.values()])
-        self._names, self._sums = list(terms), values if self._sums is None else self._sums + values
+        if list(terms) != self._names:
+            self._names, self.sums = list(terms), torch.zeros_like(values)
+        self.sums.add_(values)
 
     def take(self, cluster: Cluster, batches: float) -> dict[str, float]:
         """Return the means over all ranks since the last call, which covers so many full batches."""
-        assert self._sums is not None
-        means, self._sums = cluster.sum(self._sums) / (cluster.size * batches), None
+        means = cluster.sum(self.sums) / (cluster.size * batches)
+        self.sums.zero_()
         return dict(zip(self._names, means.tolist(), strict=True))
 
 

@@ -6,7 +6,6 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, nullcontext
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,7 +16,7 @@ from fastnoisy.console import progress_bar, say
 from fastnoisy.errors import FastnoisyError, PreemptedError
 from fastnoisy.hashing import hash_ids
 from fastnoisy.loading.order import draws_before, steps_in_epoch, training_plans
-from fastnoisy.methods.base import Stage, Tensors
+from fastnoisy.methods.base import Stage
 from fastnoisy.training import checkpoints
 from fastnoisy.training.checkpoints import CheckpointWriter, Position, copied
 from fastnoisy.training.engines.base import Engine
@@ -27,6 +26,7 @@ from fastnoisy.training.hardware import peak_memory
 from fastnoisy.training.interruptions import Interruptions
 from fastnoisy.training.metrics import LossMeter, MetricsLog
 from fastnoisy.training.optimization import image_size_at, rate_factor
+from fastnoisy.training.replayed_step import ReplayedStep
 from fastnoisy.training.run_folder import RunFolder
 from fastnoisy.training.run_state import RunState
 
@@ -45,6 +45,7 @@ class Trainer:
             LossMeter(),
             check_hold,
         )
+        self._passes = ReplayedStep(self.method, engine, self._meter, self._state.side_models)
         self._writer = CheckpointWriter(folder, self.settings.keep_checkpoints, self._before_writing)
         self._interruptions = Interruptions(self.cluster, 60 * self.settings.checkpoint_minutes)
         self._log: MetricsLog | None = None
@@ -137,6 +138,7 @@ class Trainer:
         plans = training_plans(dataset, streams, settings, position.epoch, position.image_size, self.cluster, first)
         batches = loader.batches(plans)
         self.method.module.train()
+        self._passes.start_epoch()
         logged_step, logged_images, logged_wait = first, position.backbone_images, loader.waited
         logged_time, line = time.perf_counter(), {}
         with progress_bar() as bar:
@@ -174,20 +176,12 @@ class Trainer:
             torch.cuda.manual_seed(seed)
 
     def _step(self, batches: Iterator[Batch], factor: float, progress: float) -> None:
-        """Take one optimizer step. Nothing in it reads a value back from the device."""
+        """Take one optimizer step."""
         self._seed("step")
         self.engine.set_rate(factor)
         self.method.start_step(progress)
-        for left in reversed(range(self.settings.accumulation)):
-            batch = next(batches)
-            self.engine.train_pass(batch, partial(self._loss, batch, left == 0), ends_step=left == 0)
+        self._passes.take(batches)
         self.position.step += 1
-
-    def _loss(self, batch: Batch, ends_step: bool, outputs: Tensors) -> torch.Tensor:
-        terms = self.method.loss(self.method.between(outputs, batch), batch)
-        self._meter.add(terms)
-        self.engine.guard.watch(terms["loss"], ends_step=ends_step)
-        return terms["loss"]
 
     def _losses(self, main: Stream, first_step: int, last_step: int) -> dict[str, float]:
         samples = draws_before(main, last_step) - draws_before(main, first_step)

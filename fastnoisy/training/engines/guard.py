@@ -9,17 +9,17 @@ class Guard:
     """From the first such loss on any rank, the optimizer skips every update. The loop stops when it next logs."""
 
     def __init__(self, optimizer: torch.optim.Optimizer, cluster: Cluster) -> None:
-        self._cluster, self._broken = cluster, torch.zeros((), device=cluster.device)
+        self._cluster, self.broken = cluster, torch.zeros((), device=cluster.device)
         if optimizer.defaults.get("fused"):
-            optimizer.found_inf = self._broken  # type: ignore[attr-defined]  # as GradScaler sets it
+            optimizer.found_inf = self.broken  # type: ignore[attr-defined]  # as GradScaler sets it
         else:
             optimizer.register_step_pre_hook(self._drop_gradients)
 
     def watch(self, loss: torch.Tensor, *, ends_step: bool = True) -> None:
-        self._broken.add_(~loss.detach().isfinite())
+        self.broken.add_(~loss.detach().isfinite())
         if ends_step:
-            self._cluster.sum(self._broken).clamp_(max=1)
+            self._cluster.sum(self.broken).clamp_(max=1)
 
     def _drop_gradients(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
-        if self._broken:
+        if self.broken:
             optimizer.zero_grad()

@@ -11,25 +11,24 @@ from fastnoisy.training.optimization import read_moments, write_moments
 
 class ReplicatedModel:
     def __init__(self, module: nn.Module, lr: float, cluster: Cluster) -> None:
-        self._module, self._cluster, self._steps = module, cluster, 0
+        self._module, self._cluster = module, cluster
         self._parameters = list(module.parameters())
-        self._optimizer = torch.optim.Adam(self._parameters, lr, fused=True)
-        self._guard = Guard(self._optimizer, cluster)
+        self.optimizer = torch.optim.Adam(self._parameters, lr, fused=True)
+        self.guard = Guard(self.optimizer, cluster)
 
     def step(self, loss: torch.Tensor) -> None:
-        self._guard.watch(loss)
+        self.guard.watch(loss)
         gradients = torch.autograd.grad(loss, self._parameters)
         self._cluster.average(gradients)
         for parameter, gradient in zip(self._parameters, gradients, strict=True):
             parameter.grad = gradient.contiguous()
-        self._optimizer.step()
-        self._steps += 1
+        self.optimizer.step()
 
     def state(self) -> State:
-        moments = read_moments(self._optimizer, self._module) if self._steps else {}
-        return moments | {"steps": torch.tensor(self._steps)}
+        steps = int(self.optimizer.state.get(self._parameters[0], {}).get("step", 0))
+        moments = read_moments(self.optimizer, self._module) if steps else {}
+        return moments | {"steps": torch.tensor(steps)}
 
     def load_state(self, state: State) -> None:
-        self._steps = int(state["steps"])
-        if self._steps:
-            write_moments(self._optimizer, self._module, state, self._steps)
+        if steps := int(state["steps"]):
+            write_moments(self.optimizer, self._module, state, steps)
