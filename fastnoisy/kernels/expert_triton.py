@@ -151,7 +151,8 @@ def _held_backward(
     rows, live = program_rows(count, ROWS)
     starts = rows * CLASSES
     norm = (tl.load(norms + 2 * rows, live, other=0.0), tl.load(norms + 2 * rows + 1, live, other=0.0))
-    pairs, more_pg = (), tl.zeros([1, BLOCK], tl.float32)
+    pairs: tl.tuple = ()
+    more_pg = tl.zeros([1, BLOCK], tl.float32)
     for i in tl.static_range((BODY + BLOCK - 1) // BLOCK):
         tile, inside = body(starts, i * BLOCK, BODY, BLOCK)
         pairs += (_load_pair((logits, upstream), tile, inside, starts, norm),)

@@ -39,14 +39,15 @@ def held_softmax(
     """
     offsets, mask = edge(starts, live, CLASSES, EDGE, BODY)
     rim = load_logits(logits, offsets, mask)
-    tiles, tops = (), tl.full([1, BLOCK], MASKED, tl.float32)
+    tiles: tl.tuple = ()
+    tops = tl.full([1, BLOCK], MASKED, tl.float32)
     for i in tl.static_range((BODY + BLOCK - 1) // BLOCK):
         tile, inside = body(starts, i * BLOCK, BODY, BLOCK)
         tiles += (load_logits(logits, tile, inside),)
         tops = tl.maximum(tops, tiles[i])
     top = tl.maximum(tl.max(rim), tl.max(tops))
 
-    powers = ()
+    powers: tl.tuple = ()
     totals, moments = tl.zeros([1, BLOCK], tl.float32), tl.zeros([1, BLOCK], tl.float32)
     for i in tl.static_range(len(tiles)):
         exponents = (tiles[i] - top) * LOG2_E
@@ -57,7 +58,8 @@ def held_softmax(
     total = tl.sum(totals) + tl.sum(tl.exp2(rim))
     moment = tl.sum(moments) + tl.sum(tl.exp2(rim) * rim)
 
-    shares, scale = (), 1 / total
+    shares: tl.tuple = ()
+    scale = 1 / total
     for i in tl.static_range(len(tiles)):
         shares += (powers[i] * scale,)
     log2_sum = tl.log2(total)
@@ -69,16 +71,18 @@ def launch_rows(
     holding: Any,
     grid: tuple[int],
     arguments: Sequence[Any],
-    constants: dict[str, int],
+    constants: dict[str, Any],
     outputs: Sequence[torch.Tensor],
 ) -> None:
     """Launch one of two kernels that write the same `outputs`. The first argument is the logits."""
-    logits, walk = arguments[0], partial(launch, walking, grid, *arguments, **constants)
+    logits = arguments[0]
+    walk = partial(launch, walking, grid, *arguments, **constants)
     warps = next((warps for warps in _WARPS if 0 < constants["BODY"] <= 32 * warps * _HELD_BY_A_THREAD), None)
     if warps is None or (logits.is_cuda and logits.numel() < _WORTH_HOLDING):
         walk()
         return
-    hold = partial(launch, holding, grid, *arguments, **constants | {"BLOCK": 256 * warps, "num_warps": warps})
+    wider: dict[str, Any] = constants | {"BLOCK": 256 * warps, "num_warps": warps}  # a thread loads 8 columns at once
+    hold = partial(launch, holding, grid, *arguments, **wider)
     key = (holding, logits.device, logits.dtype, logits.shape[1])
     if logits.is_cuda and key not in _holding_wins and not torch.cuda.is_current_stream_capturing():
         with torch.cuda.device(logits.device):

@@ -19,7 +19,7 @@ def fused_features(model: Any, images: torch.Tensor, cuts: list[torch.Tensor] | 
 
     The input of layer3 is appended to `cuts`.
     """
-    bottlenecks = [block for block in blocks_of(model) if type(block) is Bottleneck]
+    bottlenecks: list[Any] = [block for block in blocks_of(model) if type(block) is Bottleneck]
     closings = [block.conv3 for block in bottlenecks]
     closings += [block.downsample[0] for block in bottlenecks if block.downsample is not None]
     cast = pointwise_weights([block.conv1 for block in bottlenecks], closings, images.dtype)
