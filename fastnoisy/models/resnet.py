@@ -7,7 +7,7 @@ from timm.models.resnet import BasicBlock, Bottleneck, ResNet
 from torch import nn
 
 from fastnoisy.kernels.resnet.folding import folded_batch_norm
-from fastnoisy.models.small_maps import convolve
+from fastnoisy.models.small_maps import convolve, normalise
 
 _PLAIN_PARTS = (nn.Sequential, nn.Conv2d, nn.BatchNorm2d, nn.ReLU, nn.Identity, BasicBlock, Bottleneck)
 
@@ -32,15 +32,19 @@ def folded_features(model: Any, images: torch.Tensor) -> torch.Tensor:
             x = _basic_block(block, x)
             continue
         shortcut = x if block.downsample is None else _widen(x, *block.downsample)
-        x = block.act2(block.bn2(convolve(block.act1(block.bn1(block.conv1(x))), block.conv2)))
+        x = block.act2(_layer(block.act1(block.bn1(block.conv1(x))), block.conv2, block.bn2))
         x = block.act3(_widen(x, block.conv3, block.bn3).add_(shortcut))
     return x
 
 
 def _basic_block(block: Any, x: torch.Tensor) -> torch.Tensor:
-    shortcut = x if block.downsample is None else block.downsample(x)
-    x = block.act1(block.bn1(convolve(x, block.conv1)))
-    return block.act2(block.bn2(convolve(x, block.conv2)).add_(shortcut))
+    shortcut = x if block.downsample is None else _layer(x, *block.downsample)
+    x = block.act1(_layer(x, block.conv1, block.bn1))
+    return block.act2(_layer(x, block.conv2, block.bn2) + shortcut)
+
+
+def _layer(x: torch.Tensor, conv: nn.Conv2d, norm: nn.BatchNorm2d) -> torch.Tensor:
+    return normalise(convolve(x, conv), norm)
 
 
 def _widen(x: torch.Tensor, conv: nn.Conv2d, norm: nn.BatchNorm2d) -> torch.Tensor:

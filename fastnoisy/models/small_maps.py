@@ -11,6 +11,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+_MOST_PIXELS = 64
+"""The largest map on which a matrix product was timed against oneDNN's convolution."""
+
 
 class _Tap(NamedTuple):
     """The place in the kernel that joins an input pixel to an output pixel. Pixels are counted row by row."""
@@ -50,11 +53,17 @@ class _Unrolled(torch.autograd.Function):
 
 
 def convolve(x: torch.Tensor, conv: Any) -> torch.Tensor:
-    """Return `conv(x)`, as one matrix product where the map has fewer pixels than the kernel has taps."""
+    """Return `conv(x)`, as one matrix product where the map is small enough for that to be faster."""
     images, _, height, width = x.shape
     kernel_height, kernel_width = conv.kernel_size
     is_plain = conv.groups == 1 and conv.dilation == (1, 1) and conv.bias is None
-    if not is_plain or height * width >= kernel_height * kernel_width:
+    if not is_plain or height * width > _MOST_PIXELS:
+        return conv(x)
+    if conv.kernel_size == (1, 1) and conv.padding == (0, 0):
+        pixels = x.permute(0, 2, 3, 1)[:, :: conv.stride[0], :: conv.stride[1]].contiguous()
+        return nn.functional.linear(pixels, conv.weight.flatten(1).to(x.dtype)).permute(0, 3, 1, 2)
+    # oneDNN's backward pass is slower for each tap with a stride, so the product may then do twice the work.
+    if height * width >= kernel_height * kernel_width * min(conv.stride[0], 2):
         return conv(x)
     rows, columns = map(_reach, (height, width), conv.kernel_size, conv.stride, conv.padding)
     taps = [
@@ -66,3 +75,12 @@ def convolve(x: torch.Tensor, conv: Any) -> torch.Tensor:
     matrix = _Unrolled.apply(conv.weight, taps, (len(rows) * len(columns), height * width), x.dtype)
     out = nn.functional.linear(x.permute(0, 2, 3, 1).flatten(1), matrix)
     return out.view(images, len(rows), len(columns), -1).permute(0, 3, 1, 2)
+
+
+def normalise(x: torch.Tensor, norm: nn.Module) -> torch.Tensor:
+    """Return `norm(x)`. Torch takes 1x1 maps for channels-first, which is far slower, so they go in as one map."""
+    if x.shape[2:] != (1, 1):
+        return norm(x)
+    images, channels = x.shape[:2]
+    column = norm(x.reshape(1, images, 1, channels).permute(0, 3, 1, 2))
+    return column.permute(0, 2, 3, 1).reshape(images, 1, 1, channels).permute(0, 3, 1, 2)
