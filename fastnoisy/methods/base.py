@@ -134,7 +134,7 @@ class Method(ABC):
         return tensor
 
     def main_stream(self, ids: np.ndarray) -> Stream:
-        return Stream(ids, min(self.settings.batch_size, len(ids)))
+        return Stream(ids, min(self.settings.global_batch, len(ids)))
 
     def second_stream(self, ids: np.ndarray, main: Stream, ratio: float | None = None) -> Stream:
         """Return a stream that cycles through `ids`, at `ratio` or `clean_ratio` images to one of the main stream."""

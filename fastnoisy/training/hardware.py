@@ -53,13 +53,13 @@ def accelerate(method: Method, settings: Settings, cluster: Cluster, engine: str
     has_triton = use_triton(settings.kernels, device)
     fused = settings.kernels != "torch" and settings.compile != "on" and not gathers and can_fuse(backbone.net)
     if on_gpu:
-        pays = settings.kernels == "triton" or samples * settings.epochs / settings.batch_size >= FUSING_PAYS_FROM
+        pays = settings.kernels == "triton" or samples * settings.epochs / settings.global_batch >= FUSING_PAYS_FROM
         fused = fused and has_triton and pays and compute_dtype(settings.precision, device) == torch.bfloat16
     can_compile = on_gpu and not (fused or gathers or settings.cuda_graphs == "on")
     compiled = _switch(settings.compile, can_compile and images >= COMPILE_PAYS_FROM)
     graphed = _switch(settings.cuda_graphs, fused and on_gpu)  # Python launches them slower than the GPU runs them
     can_replay = on_gpu and not compiled and cluster.size == 1 and engine == "torch" and _has_small_fixed_step(method)
-    replayed = can_replay and _switch(settings.cuda_graphs, samples / settings.batch_size >= REPLAY_PAYS_FROM)
+    replayed = can_replay and _switch(settings.cuda_graphs, samples / settings.global_batch >= REPLAY_PAYS_FROM)
 
     for each in method.module.backbones():
         each.fused, each.graphed = fused, graphed and not (compiled or replayed)
@@ -77,7 +77,7 @@ def _has_small_fixed_step(method: Method) -> bool:
     """A subclass may add host logic to its parent's step, so it must say for itself that it has none."""
     settings, backbone = method.settings, method.module.backbone
     weights = sum(parameter.numel() for parameter in backbone.parameters())
-    is_small = settings.batch_size * backbone.image_size**2 <= _SMALL_BATCH and weights <= _SMALL_NETWORK
+    is_small = settings.global_batch * backbone.image_size**2 <= _SMALL_BATCH and weights <= _SMALL_NETWORK
     has_fused_optimizer = settings.optimizer != "rmsprop"  # without one, the guard reads its flag back
     return is_small and has_fused_optimizer and vars(type(method)).get("replayable", False)
 

@@ -21,7 +21,7 @@ def _has_batch_norm(module: nn.Module) -> bool:
 
 def with_default_rates(settings: Settings, backbone: nn.Module) -> Settings:
     """Fill in `lr` and `weight_decay` where they are unset."""
-    batches = min(settings.batch_size, 1024) / 64
+    batches = min(settings.global_batch, 1024) / 64
     if settings.optimizer in ("adamw", "adam"):
         lr = (1.7e-3 if settings.pretrained else 2e-3) * math.sqrt(batches)
         decay = 0.05 if settings.optimizer == "adamw" else 0.0
