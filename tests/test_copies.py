@@ -154,6 +154,14 @@ def test_sides_go_by_group_and_outlast_reviews_and_appends(tmp_path, verified):
     assert not sides[1] & set(dataset.groups[later.train])
 
 
+def test_random_labels_on_copies_score_no_better_than_chance(tmp_path):
+    labels = np.random.default_rng(0).integers(2, size=200)
+    dataset = shard(tmp_path, "a", [(saved(photo(n, (16, 16))), labels[n], "", "train") for n in range(200)] * 3)
+    splits, pixels = choose_splits(dataset, Settings()), dataset.image_fingerprints().astype(float)
+    nearest = np.linalg.norm(pixels[splits.val, None] - pixels[splits.train], axis=2).argmin(1)  # a perfect memoriser
+    assert (dataset.labels.given[splits.train[nearest]] == dataset.labels.given[splits.val]).mean() < 0.8
+
+
 def test_val_grows_from_the_new_images_of_a_large_append(tmp_path):
     first = choose_splits(shard(tmp_path, "a", originals(range(20))), Settings())
     later = choose_splits(shard(tmp_path, "b", originals(range(20, 100))), Settings())

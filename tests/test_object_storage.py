@@ -142,3 +142,11 @@ def test_locate(tmp_path):
     assert [locate(f"file://{tmp_path}"), locate("gs://a/b/") / "../c"] == [tmp_path, Url("gs://a/c")]
     with pytest.raises(FastnoisyError, match="Use s3:// or gs://"):
         fastnoisy.inspect("s4://bucket/data")
+
+
+def test_data_inside_a_remote_source_is_no_class(s3):
+    for label in range(2):
+        s3.fs.pipe_file(f"bucket/nested/{label}/a.jpg", jpeg(label))
+    report = fastnoisy.shard("s3://bucket/nested", "s3://bucket/nested/data")
+    s3.fs.pipe_file("bucket/nested/data/plot.png", jpeg(5))
+    assert fastnoisy.shard("s3://bucket/nested", "s3://bucket/nested/data", append=True) == report

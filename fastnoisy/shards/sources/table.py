@@ -24,6 +24,7 @@ _MISSING_MARKERS = {"na", "n/a", "#n/a", "nan", "null", "none", "<na>", "\\n", "
 
 def read(source: Place, columns: Columns) -> Listing:
     first_use: dict[str, str] = {}
+    table = str(source)  # once, and not for each of a million rows
 
     def numbered() -> Iterator[tuple[int, Row]]:
         for line, (path, split, given, verified, oracle) in read_records(source, partial(_choose, source, columns)):
@@ -33,7 +34,7 @@ def read(source: Place, columns: Columns) -> Listing:
             for name in labels:
                 if name and name not in first_use:
                     first_use[name] = f"line {line}"
-            yield line, Row(key_of(path), split_of(split, f"{source}, line {line}"), *labels)
+            yield line, Row(key_of(path), split_of(split, f"{table}, line {line}"), *labels)
 
     rows = without_repeats(source, numbered())
     refuse_ambiguous(source, first_use, {row.given for row in rows})
