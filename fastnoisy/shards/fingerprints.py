@@ -39,6 +39,9 @@ _LEAST_DETAIL = 8 * _UNIT
 _TABLES = 8
 _SHARED_BITS = 16
 """Keys that differ sooner are not compared. A copy's key has them in half of the tables or more."""
+_MOST_FLIPPED_BITS = 8
+"""Of a key's 64 bits. A copy at the tolerance flips 2 or 3."""
+_BIT_COUNTS = np.unpackbits(np.arange(2**16, dtype=np.uint16).view(np.uint8)).reshape(-1, 16).sum(1, dtype=np.uint8)
 _NEIGHBOURS = np.arange(-2, 3)
 _BLOCK = 1024
 _CACHED_VALUES = 2**16
@@ -156,7 +159,12 @@ def are_copies(first: np.ndarray, second: np.ndarray) -> np.ndarray:
 
 
 def _are_close(keys: np.ndarray, others: np.ndarray) -> np.ndarray:
-    return (keys ^ others) < np.uint64(2 ** (64 - _SHARED_BITS))
+    """Sift by the keys, which lie in order: fetching every neighbour's fingerprint would miss the processor's cache."""
+    flipped = keys ^ others
+    are_close = flipped < np.uint64(2 ** (64 - _SHARED_BITS))
+    counts = _BIT_COUNTS.take(flipped[are_close].view(np.uint16))
+    are_close[are_close] = counts[::4] + counts[1::4] + counts[2::4] + counts[3::4] <= _MOST_FLIPPED_BITS
+    return are_close
 
 
 def _squares(rows: np.ndarray) -> np.ndarray:
