@@ -9,7 +9,7 @@ from sklearn.metrics import average_precision_score, f1_score
 
 from fastnoisy.auditing.near_duplicates import find_near_duplicates
 from fastnoisy.auditing.ranking import rank_labels
-from fastnoisy.posterior import model
+from fastnoisy.posterior import folds, model
 from fastnoisy.shards.labels import Labels
 
 
@@ -95,7 +95,7 @@ def test_reviewing_the_top_suspects_does_not_inflate_the_noise():
 
 
 def test_large_data_is_fitted_on_a_sample(monkeypatch):
-    monkeypatch.setattr(model, "_FITTED", 800)
+    monkeypatch.setattr(folds, "_FITTED", 800)
     monkeypatch.setattr(model, "_MOST_FOR_SOFTMAX", 0)
     truth = np.arange(4000) % 5
     given = symmetric(truth, 0.3)

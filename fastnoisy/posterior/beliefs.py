@@ -1,0 +1,52 @@
+"""A samples x classes table that keeps a few candidate classes for each sample."""
+
+from typing import NamedTuple
+
+import torch
+
+from fastnoisy.shards.format import ABSENT
+
+
+class Beliefs(NamedTuple):
+    """A probability, or a logit, for each of a sample's candidate classes. Both tensors are (sample, candidate)."""
+
+    classes: torch.Tensor
+    values: torch.Tensor
+
+    @classmethod
+    def certain(cls, labels: torch.Tensor) -> "Beliefs":
+        return cls(labels[:, None], torch.ones(len(labels), 1, device=labels.device))
+
+    def with_values(self, values: torch.Tensor) -> "Beliefs":
+        return Beliefs(self.classes, values)
+
+    def rows(self, chosen: torch.Tensor) -> "Beliefs":
+        return Beliefs(self.classes[chosen], self.values[chosen])
+
+    def softmax(self) -> "Beliefs":
+        return self.with_values(self.values.softmax(1))
+
+    def likeliest(self) -> torch.Tensor:
+        return self.classes.gather(1, self.values.argmax(1, keepdim=True))[:, 0]
+
+    def settled(self, labels: torch.Tensor) -> "Beliefs":
+        """Return these probabilities, made certain of `labels` where a sample has one."""
+        certain = (self.classes == labels[:, None]).float()
+        return self.with_values(torch.where((labels != ABSENT)[:, None], certain, self.values))
+
+    def dense(self, count: int) -> torch.Tensor:
+        return self.values.new_zeros(len(self.values), count).scatter_add_(1, self.classes, self.values)
+
+    def of(self, labels: torch.Tensor) -> torch.Tensor:
+        """Return each sample's value for its label."""
+        return (self.values * (self.classes == labels[:, None])).sum(1)
+
+    def totals(self, count: int) -> torch.Tensor:
+        """Return the values added up by class."""
+        return self.values.new_zeros(count).index_add_(0, self.classes.flatten(), self.values.flatten())
+
+    def joint(self, labels: torch.Tensor, count: int) -> torch.Tensor:
+        """Return the values added up by [class, label]. Samples with no label are left out."""
+        cells = self.classes * count + labels.clamp(min=0)[:, None]
+        values = self.values * (labels != ABSENT)[:, None]
+        return values.new_zeros(count**2).index_add_(0, cells.flatten(), values.flatten()).view(count, count)
