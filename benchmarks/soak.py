@@ -76,14 +76,14 @@ def kill_repeatedly(data: Path, folder: Path, method: str, kills: int, epochs: i
 
         wait_for(lambda p=process: has_reached() or not p.is_alive(), f"step {target}")
         if number % 2:
-            while process.is_alive() and not any(name.endswith(".tmp") for name in os.listdir(run)):
+            while process.is_alive() and not any(name.endswith((".tmp", ".part")) for name in os.listdir(run)):
                 pass
         else:
             time.sleep(rng.uniform(0, 0.01))
         process.kill()
         process.join()
         require(process.exitcode == -signal.SIGKILL, f"life {number} ended by itself, with {process.exitcode}")
-        in_writes += any(run.glob(".*.tmp"))
+        in_writes += any(name.endswith((".tmp", ".part")) for name in os.listdir(run))
         positions = [checkpoints.read(path)[1] for path in RunFolder(run).checkpoints()]  # each must be whole
         require(not saved or positions[-1].step >= saved, "the run went back")
         saved = positions[-1].step if positions else 0

@@ -98,8 +98,8 @@ def _commands(defaults: Settings) -> dict[str, Callable[..., None]]:
 
         Args:
             run: The run's folder.
-            data: A data set other than the run's own.
-            split: The samples to score.
+            data: A data set other than the run's own, or its own in a new place.
+            split: The samples to score. Without --data, train gives the accuracy on the images trained on.
             checkpoint: The weights that were best on val, or the last ones.
             json: Print one JSON object.
         """
@@ -175,16 +175,21 @@ def _commands(defaults: Settings) -> dict[str, Callable[..., None]]:
         print(f"Load it with timm.create_model({f'local-dir:{out}'!r}, pretrained=True).", file=sys.stderr)
 
     def compare(
-        runs: Annotated[list[str], tyro.conf.arg(metavar="RUN...")], /, out: str = "compare.html", json: bool = False
+        runs: Annotated[list[str], tyro.conf.arg(metavar="RUN...")],
+        /,
+        data: str | None = None,
+        out: str = "compare.html",
+        json: bool = False,
     ) -> None:
         """Print a table of finished runs, and write a page with their curves, confusions and features.
 
         Args:
             runs: The runs' folders. Those that differ only in their seed are averaged.
+            data: A data set other than the runs' own, or their own in a new place.
             out: The page to write.
             json: Print one JSON object.
         """
-        _show(fastnoisy.compare(*runs, out=out), json, "print_comparison")
+        _show(fastnoisy.compare(*runs, data=data, out=out), json, "print_comparison")
 
     def doctor(data: Annotated[str | None, tyro.conf.arg(metavar="DATA")] = None, /, json: bool = False) -> None:
         """Try out the devices, decoders, engines, data and network, alone or under torchrun.

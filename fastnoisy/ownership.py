@@ -98,7 +98,7 @@ class Output:
         record = self._read()
         if taken := self._present(set(names) - record.keys()):
             raise self._refusal(taken[0], record)
-        self._write(record | dict.fromkeys(names))
+        self._write(dict(sorted((record | dict.fromkeys(names)).items())))
 
     @contextmanager
     def adding(self, name: str) -> Iterator[Path]:

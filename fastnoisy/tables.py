@@ -64,6 +64,8 @@ def print_inspection(report: dict[str, Any]) -> None:
                 **duplicates
             )
         )
+        if left_val := duplicates.get("left_val", 0):
+            _print_line(f"{left_val:,} left val for being in test.")
     _print_line(
         f"{report['quarantined']:,} files are quarantined"
         + (" (see quarantine.jsonl):" if report["quarantined"] else ".")
@@ -78,13 +80,34 @@ def print_evaluation(result: dict[str, Any]) -> None:
         ["class", "samples", "correct", "accuracy"],
         [(name, *row.values()) for name, row in result["per_class"].items()],
     )
-    for title, score in (("From the image alone", result), ("With the given label", result.get("with_given_label"))):
+    scores = {"From the image alone": result, "With the given label": result.get("with_given_label")}
+    if other := result.get("other"):
+        scores[f"From the image alone, on the {other['labels']} labels"] = other
+    for title, score in scores.items():
         if score:
             low, high = score["confidence_interval"]
             counts = f"{score['correct']:,} of {score['samples']:,}"
             _print_line(f"{title}: {score['accuracy']:.1%} ({counts}; 95% interval {low:.1%} to {high:.1%})")
-    if result["unscored"]:
-        _print_line(f"{result['unscored']:,} samples have no verified label, and were not scored.")
+    if result["is_training_accuracy"]:
+        _print_line("The run trained on these images, so this is no estimate of its accuracy on new ones.")
+    if result["label_version"] != result["trained_on_label_version"]:
+        _print_line(
+            "These labels are version {label_version}; the run trained on version {trained_on_label_version}.".format(
+                **result
+            )
+        )
+    _print_left_out(result["left_out"])
+
+
+def _print_left_out(counts: dict[str, int | None], prefix: str = "") -> None:
+    if counts["trained"] is None:
+        _print_line(
+            f"{prefix}The run is of an older format and its data set is gone: it may have trained on these images."
+        )
+    elif counts["trained"]:
+        _print_line(f"{prefix}{counts['trained']:,} samples are left out: the run trained on them, or on copies.")
+    if counts["unknown_class"]:
+        _print_line(f"{prefix}{counts['unknown_class']:,} samples are left out: the run does not know their classes.")
 
 
 def print_demo(results: dict[str, dict[str, Any]]) -> None:
@@ -135,6 +158,14 @@ def print_comparison(result: dict[str, Any]) -> None:
         for row in result["rows"]
     )
     _print_table(["method", "seeds", "best", "last", "with label", "memorised", "minutes", "given/verified"], rows)
+    for row in result["rows"]:
+        other = (
+            f" On the {row['other_labels']} labels, the best weights get {spread(row['other'])}."
+            if row["other"]
+            else ""
+        )
+        _print_line(f"{_text(row['name'])}: {row['samples']:,} samples, on the {row['labels']} labels.{other}")
+        _print_left_out(row["left_out"], "  ")
     _print_line(f"The curves, confusions and features are in {result['page']}.")
 
 

@@ -271,7 +271,7 @@ def test_a_run_keeps_its_label_version(copy, tmp_path):
     assert_same_weights(tmp_path / "cut", tmp_path / "whole")
     assert fastnoisy.eval(tmp_path / "cut", split="val")["samples"] == 12
     summary = train(copy, tmp_path / "new", method="ce")
-    assert (summary["label_version"], summary["labels_used"]["reviewed"]) == (1, 12)
+    assert (summary["label_version"], summary["labels_used"]["reviewed"]) == (1, 9)
     with pytest.raises(FastnoisyError, match="label_version was 1 and is now 0"):
         train(copy, tmp_path / "new", method="ce", label_version=0)
 

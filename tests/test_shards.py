@@ -225,7 +225,7 @@ fastnoisy.shard({str(source)!r}, {str(tmp_path / "data")!r}, samples_per_shard=5
         fastnoisy.shard(source, tmp_path / name, samples_per_shard=5)
     assert sum(path.stat().st_mtime_ns == time for path, time in before.items()) >= 5
     assert (tmp_path / "data/manifest.json").read_text() == (tmp_path / "whole/manifest.json").read_text()
-    assert not list((tmp_path / "data").glob(".*.*"))
+    assert [path.name for path in (tmp_path / "data").glob(".*.*")] == [".fastnoisy-shard.json"]
 
 
 def test_ranks_share_the_work(data, source, tmp_path):

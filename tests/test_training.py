@@ -188,8 +188,8 @@ def test_eval_matches_classes_by_name(data, tmp_path):
     result = fastnoisy.eval(tmp_path / "run", data=other)
     assert (result["correct"], result["samples"], result["unscored"]) == (2, 2, 1)
     assert result["per_class"]["1"] == {"samples": 0, "correct": 0, "accuracy": None}
-    with pytest.raises(FastnoisyError, match="Unknown class '7'"):
-        fastnoisy.eval(tmp_path / "run", data=make_data(tmp_path / "third", [(2, 2, "", "test"), (7, 7, "", "test")]))
+    with pytest.raises(FastnoisyError, match=r"knows no class.*Unknown class '[78]'"):
+        fastnoisy.eval(tmp_path / "run", data=make_data(tmp_path / "third", [(7, 7, "", "test"), (6, 8, "", "test")]))
 
 
 @pytest.mark.parametrize("model", ["test_vit", "test_convnext", "mobilenetv3_small_050"])

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from fastnoisy.batches import Batch, Stream
-from fastnoisy.methods.base import Method, Services, Stage, Tensors, cross_entropy
+from fastnoisy.methods.base import VERIFIED_FOR_EACH_CLASS, Method, Services, Stage, Tensors, cross_entropy
 from fastnoisy.methods.confusion import check_size
 from fastnoisy.methods.sample_table import SampleTable
 from fastnoisy.models.backbone import Backbone
@@ -22,7 +22,6 @@ from fastnoisy.shards.labels import Labels
 
 _REFRESH_AFTER = {True: (0.5,), False: (0.3, 0.45, 0.6, 0.75)}
 """Shares of the fine-tuning, with and without pretrained weights."""
-_VERIFIED_FOR_EACH_CLASS = 5
 _PROGRESSIVE_FROM = 192
 """Pixels. Half of a smaller side loses too much."""
 _CHUNK_ELEMENTS = 50_000_000
@@ -44,6 +43,7 @@ class BayesExpert(nn.Module):
 class Auto(Method):
     uses_verified = True
     reads_given_label = True
+    replayable = True
 
     def __init__(self, settings: Settings, backbone: Backbone, classes: int) -> None:
         super().__init__(settings, backbone, classes)
@@ -59,7 +59,7 @@ class Auto(Method):
         self.best = torch.tensor(labels.best(), device=services.device).long()
         self.targets = self.state.targets = SampleTable(len(self.best), self.classes, services.cluster)
         s, self.probes = self.settings, int(self.settings.pretrained)
-        has_clean = _VERIFIED_FOR_EACH_CLASS * self.classes <= len(self.clean_ids) < len(self.ids) / 2
+        has_clean = VERIFIED_FOR_EACH_CLASS * self.classes <= len(self.clean_ids) < len(self.ids) / 2
         self.tuning = s.epochs - self.probes - (has_clean and s.epochs >= 4)
         ends = {max(round(share * self.tuning), 1) for share in _REFRESH_AFTER[s.pretrained]}
         self.refreshes = {self.probes + end - 1 for end in ends if end < self.tuning or not s.pretrained}

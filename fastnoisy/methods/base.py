@@ -23,6 +23,11 @@ from fastnoisy.shards.labels import Labels
 
 Tensors = tuple[torch.Tensor, ...]
 
+VERIFIED_FOR_EACH_CLASS = 5
+"""Fewer verified samples do not stand for the data."""
+_LEAST_CLEAN_SHARE = 0.005
+"""Of train. At the default `clean_ratio`, each sample of a smaller stream would come over 100 times in an epoch."""
+
 
 @dataclass(frozen=True)
 class Stage:
@@ -132,6 +137,14 @@ class Method(ABC):
         """Add a tensor to `state`, and return it. Change it in place."""
         self.state.register_buffer(name, tensor)
         return tensor
+
+    def clean_set(self, labels: Labels) -> np.ndarray:
+        """Return the verified ids that can make a stream of their own, or none. Reviewed suspects are no fair sample."""
+        if labels.holds_out_by_id:
+            return labels.with_verified()
+        ids, samples = labels.without_reviewed().with_verified(), len(labels.with_any())
+        enough = min(max(VERIFIED_FOR_EACH_CLASS * self.classes, _LEAST_CLEAN_SHARE * samples), samples / 2)
+        return ids if len(ids) >= enough else ids[:0]
 
     def main_stream(self, ids: np.ndarray) -> Stream:
         return Stream(ids, min(self.settings.global_batch, len(ids)))

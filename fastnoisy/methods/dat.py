@@ -59,7 +59,7 @@ class Dat(Method):
             )
 
     def prepare(self, labels: Labels, services: Services) -> None:
-        self.ids, self.clean_ids = shuffled(labels.with_any(), self.settings.seed, "rotation"), labels.with_verified()
+        self.ids, self.clean_ids = shuffled(labels.with_any(), self.settings.seed, "rotation"), self.clean_set(labels)
         self.labels, self.has_clean = torch.tensor(labels.best(), device=services.device), len(self.clean_ids) > 0
         self.noise = self.state.noise = NoiseRate(services.cluster)
 

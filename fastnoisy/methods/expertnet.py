@@ -29,6 +29,7 @@ _FINAL_LR = 3e-3
 class ExpertNet(Method):
     uses_verified = True
     reads_given_label = True
+    replayable = True
 
     def __init__(self, settings: Settings, backbone: Backbone, classes: int) -> None:
         super().__init__(settings, backbone, classes)
@@ -49,8 +50,9 @@ class ExpertNet(Method):
         self.held_out, self.is_judge = _hold_out(labels, self.settings.expertnet.holdout, self.settings.seed)
         groups = labels.groups
         self.ids, self.clean_ids = (
-            ids[~np.isin(groups[ids], groups[self.held_out])] for ids in (labels.with_any(), labels.with_verified())
+            ids[~np.isin(groups[ids], groups[self.held_out])] for ids in (labels.with_any(), self.clean_set(labels))
         )
+        self.is_random = torch.tensor(labels.without_reviewed().verified != ABSENT, device=services.device)
         self.given, self.true = (torch.tensor(x, device=services.device) for x in (labels.given, labels.verified))
 
     def start_epoch(self, epoch: int, stage: Stage) -> list[Stream]:
@@ -60,19 +62,20 @@ class ExpertNet(Method):
         )
         self.given[torch.from_numpy(missing)] = torch.from_numpy(drawn).to(self.given)
         main = self.main_stream(self.ids)
-        if len(self.clean_ids) >= self.settings.clean_ratio * len(self.ids):
+        if not len(self.clean_ids) or len(self.clean_ids) >= self.settings.clean_ratio * len(self.ids):
             return [main]
         return [main, self.second_stream(self.clean_ids, main)]
 
     def between(self, outputs: Tensors, batch: Batch) -> Tensors:
         logits, given, true = outputs[0].detach(), self.given[batch.ids], self.true[batch.ids]
         is_verified, true = true != ABSENT, true.clamp(min=0).long()
-        expert_loss = cross_entropy(self.teacher(logits, given), true, batch.weights * is_verified)
+        is_random = self.is_random[batch.ids]  # reviewed suspects would teach the Expert that given labels are wrong
+        expert_loss = cross_entropy(self.teacher(logits, given), true, batch.weights * is_random)
         self.side.step(expert_loss)
         with torch.no_grad():
             targets = self.teacher(logits, given).softmax(1)
             # Without an anchor the two networks only follow each other, and can drift off together.
-            share = (self.settings.expertnet.anchor * is_verified)[:, None].to(targets.dtype)
+            share = (self.settings.expertnet.anchor * is_random + (is_verified & ~is_random))[:, None].to(targets.dtype)
             targets.mul_(1 - share).scatter_add_(1, true[:, None], share)
         return outputs[0], targets, expert_loss.detach()
 

@@ -5,12 +5,10 @@ import torch
 
 from fastnoisy.batches import Batch
 from fastnoisy.hashing import stratified
-from fastnoisy.methods.base import GivenLabelMethod, Services, Stage, Tensors
+from fastnoisy.methods.base import VERIFIED_FOR_EACH_CLASS, GivenLabelMethod, Services, Stage, Tensors
 from fastnoisy.methods.confusion import check_size, estimate_confusion
 from fastnoisy.shards.labels import Labels
 
-_PAIRS_FOR_EACH_CLASS = 5
-"""From this many samples with both labels, T is counted."""
 _WARM_UP = 0.3
 _ANCHOR_DEPTH = 0.3
 """How far down a class's share of the ranking its anchor is. With ten equal classes, that is the 97th percentile."""
@@ -28,7 +26,7 @@ class Forward(GivenLabelMethod):
 
     def prepare(self, labels: Labels, services: Services) -> None:
         super().prepare(labels.without_verified(), services)
-        is_counted = len(labels.without_reviewed().with_both()) >= _PAIRS_FOR_EACH_CLASS * self.classes
+        is_counted = len(labels.without_reviewed().with_both()) >= VERIFIED_FOR_EACH_CLASS * self.classes
         confusion = estimate_confusion(labels, self.classes) if is_counted else np.eye(self.classes)
         self.warm_up = (
             0 if is_counted else min(max(round(_WARM_UP * self.settings.epochs), 1), self.settings.epochs - 1)

@@ -41,7 +41,8 @@ class Xiao(Method):
         check_pairs("xiao", labels, classes)
 
     def prepare(self, labels: Labels, services: Services) -> None:
-        self.ids, self.clean_ids = labels.with_any(), labels.with_verified()
+        self.ids, self.clean_ids = labels.with_any(), self.clean_set(labels)
+        self.is_random = torch.tensor(labels.without_reviewed().verified != ABSENT, device=services.device)
         self.given, self.true = (
             torch.tensor(x, device=services.device).long() for x in (labels.given, labels.verified)
         )
@@ -51,9 +52,9 @@ class Xiao(Method):
 
     def start_epoch(self, epoch: int, stage: Stage) -> list[Stream]:
         main = self.main_stream(self.ids)
-        return (
-            [main] if 2 * len(self.clean_ids) >= len(self.ids) else [main, self.second_stream(self.clean_ids, main, 1)]
-        )
+        if 0 < 2 * len(self.clean_ids) < len(self.ids):
+            return [main, self.second_stream(self.clean_ids, main, 1)]
+        return [main]
 
     def start_step(self, progress: float) -> None:
         self.is_warm.fill_(progress >= _WARM_UP)
@@ -69,8 +70,8 @@ class Xiao(Method):
         classes = torch.where((true != ABSENT)[:, None], known.log(), classes)
         joint = likelihood.log() + classes[:, :, None] + outputs[1].detach().log_softmax(1)[:, None]
         posterior = joint.flatten(1).softmax(1).view_as(joint)
-        # In the warm-up only samples with both labels say anything of the noise type.
-        informs = (given != ABSENT) & ((true != ABSENT) | self.is_warm)
+        # In the warm-up only samples with both labels say anything of the noise type. Reviewed ones overstate it.
+        informs = (given != ABSENT) & (self.is_random[batch.ids] | self.is_warm)
         return *outputs, posterior.sum(2), posterior.sum(1) * informs[:, None]
 
     def loss(self, outputs: Tensors, batch: Batch) -> dict[str, torch.Tensor]:

@@ -39,7 +39,7 @@ from fastnoisy.shards.sources.listing import Listing
 from fastnoisy.shards.sources.table import refuse_ambiguous
 from fastnoisy.urls import Place
 
-_NEXT_INDEX = "index.next.parquet"
+NEXT_INDEX = "index.next.parquet"
 _LABELS = ("given", "verified", "oracle")
 _NUMBERS = [field.name for field in INDEX_SCHEMA if pa.types.is_integer(field.type)]
 
@@ -141,7 +141,10 @@ class Catalogue:
             - (len(index) - before)
             - sum(len(r.quarantined) + len(r.leaked) for r in receipts)
         ):
-            say(f"{repeats} samples were there already, and keep their labels. `fastnoisy relabel` changes labels.")
+            say(
+                f"{repeats} samples were there already, and keep their labels. "
+                "`fastnoisy relabel` applies a table of path, action and label."
+            )
         if quarantined:
             say(self._summarise(quarantined))
         if duplicates["groups"]:
@@ -185,16 +188,16 @@ class Catalogue:
     def _write_index(self, index: pa.Table) -> None:
         """Never overwrite the index that the manifest names: an append goes by way of a second name."""
         detour = self.manifest.get("index", {}).get("name") == INDEX
-        with atomic(self.folder / (name := _NEXT_INDEX if detour else INDEX)) as temporary:
+        with atomic(self.folder / (name := NEXT_INDEX if detour else INDEX)) as temporary:
             pq.write_table(index, temporary, use_dictionary=["split", *_LABELS], write_statistics=_NUMBERS)
             self.manifest["index"] = file_entry(name, temporary)
         write_json(self.folder / MANIFEST, self.manifest)
         if detour:
-            with local_copy(self.folder / _NEXT_INDEX) as local, atomic(self.folder / INDEX) as temporary:
+            with local_copy(self.folder / NEXT_INDEX) as local, atomic(self.folder / INDEX) as temporary:
                 shutil.copyfile(local, temporary)
             self.manifest["index"]["name"] = INDEX
             write_json(self.folder / MANIFEST, self.manifest)
-        (self.folder / _NEXT_INDEX).unlink(missing_ok=True)
+        (self.folder / NEXT_INDEX).unlink(missing_ok=True)
 
     def _write_quarantine(self, quarantined: list[tuple[str, str]], added: pa.ChunkedArray) -> int:
         """Keep the earlier entries, except for files that have been mended. Return the count."""

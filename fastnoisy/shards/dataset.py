@@ -1,8 +1,10 @@
 """Reading a sharded data set."""
 
+import copy
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -14,7 +16,7 @@ from fastnoisy.errors import FastnoisyError, unknown
 from fastnoisy.files import entries, local_copy, sha256
 from fastnoisy.shards import versions
 from fastnoisy.shards.fingerprints import fingerprints_of
-from fastnoisy.shards.format import ABSENT, LEFT_OUT, SPLITS, digest_of, fingerprint_rows, read_manifest
+from fastnoisy.shards.format import ABSENT, LEFT_OUT, SPLITS, TRAIN, VAL, digest_of, fingerprint_rows, read_manifest
 from fastnoisy.shards.images import prepare_image
 from fastnoisy.shards.labels import Labels
 from fastnoisy.shards.readers import LocalReader, RemoteReader
@@ -24,6 +26,8 @@ _RESTORE = "Restore it from a copy, or shard the source again."
 _WORTH_DOWNLOADING = 0.25
 """The share of a shard's samples from which it is fetched whole."""
 _BLOCK = 256
+_ROWS_AT_ONCE = 65_536
+"""Of fingerprints: 8 MB."""
 
 
 class Dataset:
@@ -48,7 +52,8 @@ class Dataset:
             self._checks = _read_column(index, "digest", np.uint32) if manifest["format_version"] > 1 else None
             self._split, given, verified = (_read_column(index, name) for name in ("split", "given", "verified"))
         self.label_version, ids, labels = versions.decisions(self.folder, label_version)
-        self._split[ids[labels == ABSENT]] = LEFT_OUT
+        self._dropped = ids[labels == ABSENT]
+        self._split[self._dropped] = LEFT_OUT
         kept, reviewed = labels != ABSENT, np.zeros(len(given), bool)
         verified[ids[kept]], reviewed[ids[kept]] = labels[kept], True
         self.has_fingerprints: bool = manifest["format_version"] > 2
@@ -71,22 +76,71 @@ class Dataset:
         """A number for each id, which is equal where the stored bytes are."""
         if self.manifest["format_version"] > 1:
             return self.column("digest")
-        return self._from_images(lambda images: np.array([digest_of(image.data) for image in images], np.int64))
+        return self._from_images(
+            lambda images: np.array([digest_of(image.data) for image in images], np.int64), np.arange(len(self))
+        )
 
     @cached_property
     def groups(self) -> np.ndarray:
         """A number for each id, which the copies of an image share. Before format version 3, only exact ones do."""
         return self.column("group") if self.has_fingerprints else self.digests
 
+    @cached_property
+    def came_verified(self) -> np.ndarray:
+        """For each id, whether the source gave it a verified label. A review changes labels, but not this."""
+        return self.column("verified") != ABSENT
+
     def image_fingerprints(self) -> np.ndarray:
         """Return a row for each id, for `fingerprints.Matcher`. Before format version 3, this decodes every image."""
-        if self.has_fingerprints:
-            return fingerprint_rows(self.table("fingerprint")["fingerprint"])[: len(self)]
-        return self._from_images(_fingerprints)
+        return np.concatenate([rows for _, rows in self.fingerprint_blocks(np.arange(len(self)))])
 
-    def _from_images(self, compute: Callable[[Iterator[np.ndarray]], np.ndarray]) -> np.ndarray:
-        blocks = np.array_split(np.arange(len(self)), len(self) // _BLOCK + 1)
-        return np.concatenate(concurrently(lambda ids: compute(map(self.read, ids.tolist())), blocks))
+    def fingerprint_blocks(self, ids: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Yield the sorted `ids` with their images' fingerprints, a block at a time."""
+        if not self.has_fingerprints:
+            for block in np.array_split(ids, len(ids) // _ROWS_AT_ONCE + 1):
+                yield block, self._from_images(_fingerprints, block)
+            return
+        with self._index() as index:
+            start = 0
+            for batch in index.iter_batches(_ROWS_AT_ONCE, columns=["fingerprint"]):
+                first, last = np.searchsorted(ids, [start, start + len(batch)])
+                if first < last:
+                    rows = fingerprint_rows(pa.chunked_array([batch["fingerprint"]]))
+                    yield ids[first:last], rows[ids[first:last] - start]
+                start += len(batch)
+
+    def _from_images(self, compute: Callable[[Iterator[np.ndarray]], np.ndarray], ids: np.ndarray) -> np.ndarray:
+        blocks = np.array_split(ids, len(ids) // _BLOCK + 1)
+        return np.concatenate(concurrently(lambda block: compute(map(self.read, block.tolist())), blocks))
+
+    def before_appends(self, size: int, classes: list[str]) -> Iterator["Dataset"]:
+        """Yield what the data set may have been at this size. Its fingerprint from then tells which it was.
+
+        The index does not say when a leak left its split, so the second guess puts them all back.
+        """
+        if size > len(self) or self.classes[: len(classes)] != classes:
+            return
+        earlier, labels = copy.copy(self), self.labels
+        for name in ("digests", "groups", "came_verified"):
+            vars(earlier).pop(name, None)
+        earlier.classes, earlier.shard, earlier._split = classes, self.shard[:size], self._split[:size]
+        earlier.manifest = self.manifest | {"shards": self.manifest["shards"][: int(self.shard[size - 1]) + 1]}
+        earlier.sizes = [*(count for count in self.sizes if count < size), size]
+        earlier.labels = replace(
+            labels,
+            given=labels.given[:size],
+            verified=labels.verified[:size],
+            reviewed=labels.reviewed[:size],
+            read_groups=partial(getattr, earlier, "groups"),
+        )
+        yield earlier
+        has_left = earlier.column("split") == LEFT_OUT
+        has_left[self._dropped[self._dropped < size]] = False
+        is_val = np.array([shard["name"].startswith("val") for shard in self.manifest["shards"]])
+        restored = copy.copy(earlier)
+        restored._split = earlier._split.copy()
+        restored._split[has_left] = np.where(is_val[earlier.shard[has_left]], VAL, TRAIN)
+        yield restored
 
     @contextmanager
     def _index(self) -> Iterator[pq.ParquetFile]:

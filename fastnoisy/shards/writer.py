@@ -1,6 +1,7 @@
 """`fastnoisy shard`: planning a source's shards, and sharing them among ranks and cores."""
 
 import hashlib
+import itertools
 import math
 import os
 import re
@@ -13,21 +14,34 @@ import numpy as np
 
 from fastnoisy.console import progress_bar
 from fastnoisy.errors import FastnoisyError
-from fastnoisy.files import entries, write_text
+from fastnoisy.files import entries, scratch_label, write_text
 from fastnoisy.hashing import shuffled
 from fastnoisy.locks import LOCK, exclusive
+from fastnoisy.ownership import Output, peek, peek_json
 from fastnoisy.processes import in_processes, usable_cores
 from fastnoisy.settings import ShardSettings, validate
-from fastnoisy.shards.catalogue import Catalogue
-from fastnoisy.shards.format import ABSENT, FORMAT_VERSION, MANIFEST, SPLITS, UNFINISHED
+from fastnoisy.shards.catalogue import NEXT_INDEX, Catalogue
+from fastnoisy.shards.format import (
+    ABSENT,
+    DUPLICATES,
+    FORMAT,
+    FORMAT_VERSION,
+    INDEX,
+    LEAKS,
+    MANIFEST,
+    QUARANTINE,
+    SPLITS,
+    UNFINISHED,
+)
 from fastnoisy.shards.inspection import inspect
 from fastnoisy.shards.noise import Noise, hide_truth, parse_noise, reveal
-from fastnoisy.shards.packing import Packer, Task, read_receipt
+from fastnoisy.shards.packing import Packer, Task, read_receipt, receipt_name
 from fastnoisy.shards.sources import read_source
 from fastnoisy.shards.sources.listing import Columns, Listing, check_classes
 from fastnoisy.urls import PathLike, Place, concurrently, locate
 
-_SCRAP = re.compile(rf"({'|'.join(SPLITS)}|known)-\d+\.tar|\..+\.(tmp|receipt)")
+_CATALOGUE = (MANIFEST, INDEX, QUARANTINE, DUPLICATES, LEAKS)
+_RECEIPT = re.compile(r"\.(.+\.tar)\.receipt")
 
 
 class _Alone:
@@ -73,13 +87,16 @@ def shard(source: PathLike, data: PathLike, **options: Any) -> dict[str, Any]:
         check_classes(source, listing.classes)
         noise = None if settings.noise is None else parse_noise(settings.noise, listing.classes, settings.seed)
         known = catalogue.digests_of(listing)
-        plan = _digest_plan(listing, settings, noise, catalogue)
+        foreign = set(team.on_main(lambda: list(entries(folder).keys() - _output(folder).owned())))
+        train, others = _plan_shards(listing, known, settings, catalogue, foreign)
+        plan = _digest_plan(listing, settings, noise, catalogue, train + others)
         if len(set(team.collect(lambda: plan))) > 1:
             raise FastnoisyError(f"The ranks see different contents in {source}. Put it on shared storage.")
         packer = Packer(listing, folder, catalogue.max_side, noise, catalogue.rows, known, frozenset())
         team.on_main(lambda: _refuse_moves(source, packer, catalogue))
-        packer = replace(packer, finished=frozenset(team.on_main(lambda: _start(folder, plan, catalogue))))
-        train, others = _plan_shards(listing, known, settings, catalogue)
+        packer = replace(
+            packer, finished=frozenset(team.on_main(lambda: _start(folder, plan, catalogue, train + others)))
+        )
 
         # Val and test come first, so that their images never enter a training shard.
         _pack(packer, others, team, workers)
@@ -91,10 +108,24 @@ def shard(source: PathLike, data: PathLike, **options: Any) -> dict[str, Any]:
             holds[0]()
             catalogue.add(source, listing, concurrently(lambda task: read_receipt(folder, task), train) + receipts)
             _remove_scrap(folder, catalogue)
-            (folder / UNFINISHED).unlink()
 
         team.on_main(finish)
     return team.on_main(lambda: inspect(folder))
+
+
+def _output(folder: Place) -> Output:
+    return Output(folder, "shard", _recognise)
+
+
+def _recognise(folder: Place) -> list[str]:
+    """Name the files of a data set, or of an interrupted job, that has no record of them."""
+    names = []
+    if (manifest := peek_json(folder / MANIFEST)).get("format") == FORMAT:
+        names += [*_CATALOGUE, manifest["index"]["name"], *(shard["name"] for shard in manifest["shards"])]
+    if re.fullmatch(rb"[0-9a-f]{64}", peek(folder / UNFINISHED)):
+        receipts = filter(None, map(_RECEIPT.fullmatch, entries(folder)))
+        names += [UNFINISHED, *(name for receipt in receipts for name in receipt.group(0, 1))]
+    return names
 
 
 def _check_folder(folder: Place, settings: ShardSettings) -> None:
@@ -107,7 +138,9 @@ def _check_folder(folder: Place, settings: ShardSettings) -> None:
         return
     if MANIFEST in present:
         raise FastnoisyError(f"{folder} already holds a data set. Choose another folder, or add to it with --append.")
-    if UNFINISHED not in present and (others := present.keys() - {LOCK, "lost+found", f".{UNFINISHED}.tmp"}):
+    harmless = {LOCK, "lost+found", _output(folder).record.name}
+    others = [name for name in present.keys() - harmless if scratch_label(name) is None]
+    if UNFINISHED not in present and others:
         raise FastnoisyError(f"{folder} is not empty (it has {min(others)}). Name a new or empty folder.")
 
 
@@ -124,9 +157,17 @@ def _refuse_moves(source: Place, packer: Packer, catalogue: Catalogue) -> None:
             )
 
 
-def _digest_plan(listing: Listing, settings: ShardSettings, noise: Noise | None, catalogue: Catalogue) -> str:
+def _digest_plan(
+    listing: Listing, settings: ShardSettings, noise: Noise | None, catalogue: Catalogue, tasks: list[Task]
+) -> str:
     """Return a digest of all that decides the shards' contents, other than the images."""
-    job = FORMAT_VERSION, replace(settings, workers=None), listing.classes, catalogue.manifest
+    job = (
+        FORMAT_VERSION,
+        replace(settings, workers=None),
+        listing.classes,
+        catalogue.manifest,
+        [task.name for task in tasks],
+    )
     digest = hashlib.sha256(repr(job).encode())
     matrix = np.empty(0) if noise is None or noise.matrix is None else noise.matrix
     for array in (listing.place, listing.split, listing.given, listing.verified, listing.oracle, matrix):
@@ -135,35 +176,41 @@ def _digest_plan(listing: Listing, settings: ShardSettings, noise: Noise | None,
     return digest.hexdigest()
 
 
-def _start(folder: Place, plan: str, catalogue: Catalogue) -> list[str]:
+def _start(folder: Place, plan: str, catalogue: Catalogue, tasks: list[Task]) -> list[str]:
     """Mark the folder as unfinished, and return the names in it. Only the same job's finished shards are left."""
-    marker = folder / UNFINISHED
-    if not (marker.is_file() and marker.read_bytes() == plan.encode()):
-        _remove_scrap(folder, catalogue)
-        write_text(marker, plan)
+    output, marker = _output(folder), folder / UNFINISHED
+    output.sweep()
+    if peek(marker) != plan.encode():
+        _remove_scrap(folder, catalogue, UNFINISHED)
+    output.claim([*_CATALOGUE, NEXT_INDEX, UNFINISHED, *(task.name for task in tasks), *map(receipt_name, tasks)])
+    write_text(marker, plan)
     return list(entries(folder))
 
 
-def _remove_scrap(folder: Place, catalogue: Catalogue) -> None:
-    kept = {shard["name"] for shard in catalogue.manifest["shards"]}
-    scrap = [name for name in entries(folder) if _SCRAP.fullmatch(name) and name not in kept]
-    concurrently(lambda name: (folder / name).unlink(missing_ok=True), scrap)
+def _remove_scrap(folder: Place, catalogue: Catalogue, *spared: str) -> None:
+    """Remove what `shard` has written and the data set does not need."""
+    output, manifest = _output(folder), catalogue.manifest
+    kept = {*_CATALOGUE, *spared, manifest.get("index", {}).get("name"), *(s["name"] for s in manifest["shards"])}
+    output.remove(output.owned() - kept)
 
 
 def _plan_shards(
-    listing: Listing, known: np.ndarray, settings: ShardSettings, catalogue: Catalogue
+    listing: Listing, known: np.ndarray, settings: ShardSettings, catalogue: Catalogue, foreign: set[str]
 ) -> tuple[list[Task], list[Task]]:
     """Deal the rows into shards, shuffled, so that a sequential reader also sees mixed classes. Return train's first.
 
     Verified training samples get shards of their own, because methods cycle through them many times in an epoch.
+    A name that a `foreign` file has is passed over.
     """
 
     def deal(prefix: str, *groups: np.ndarray) -> list[Task]:
-        first, parts = catalogue.next_number(prefix), []
+        parts = []
         for chosen in filter(np.any, groups):
             rows = shuffled(np.flatnonzero(chosen), settings.seed, "shards")
             parts += np.array_split(rows, math.ceil(len(rows) / settings.samples_per_shard))
-        return [Task(f"{prefix}-{number:06d}.tar", rows) for number, rows in enumerate(parts, first)]
+        names = (f"{prefix}-{number:06d}.tar" for number in itertools.count(catalogue.next_number(prefix)))
+        free = (name for name in names if name not in foreign)
+        return [Task(next(free), rows) for rows in parts]
 
     train, val, test = ((listing.split == number) & (known == 0) for number in range(len(SPLITS)))
     is_verified = listing.verified != ABSENT

@@ -1,5 +1,6 @@
 """`fastnoisy train` and `fastnoisy eval`: putting the parts together."""
 
+import shlex
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import asdict, replace
@@ -20,12 +21,14 @@ from fastnoisy.locks import exclusive
 from fastnoisy.methods import find_method
 from fastnoisy.settings import resolve
 from fastnoisy.shards.dataset import Dataset
+from fastnoisy.shards.versions import read_history
 from fastnoisy.training.decoding import CPU_DECODER, choose_for_run, should_cache
 from fastnoisy.training.engines import choose_engine
-from fastnoisy.training.evaluation import scored_samples
+from fastnoisy.training.evaluation import headline_samples, label_kind
 from fastnoisy.training.hardware import accelerate
-from fastnoisy.training.run_folder import RunFolder
-from fastnoisy.training.splits import choose_splits
+from fastnoisy.training.run_folder import FORMAT_VERSION, RunFolder
+from fastnoisy.training.scoring import Exam
+from fastnoisy.training.splits import Splits, choose_splits
 from fastnoisy.training.trained import Trained, build_evaluator, build_method
 from fastnoisy.training.trainer import Trainer
 from fastnoisy.urls import PathLike
@@ -39,8 +42,10 @@ def train(data: PathLike, run: PathLike, *, recipe: PathLike | None = None, **op
     """
     settings, folder, cluster = resolve(recipe, options), RunFolder(run), join_cluster()
     resumes = cluster.on_main(lambda: bool(folder.checkpoints()))
+    run_version = cluster.on_main(lambda: folder.read_record()["format_version"]) if resumes else FORMAT_VERSION
     version = settings.label_version
-    if version is None and resumes:  # a correction made meanwhile must not end the run
+    keeps_labels = version is None and resumes
+    if keeps_labels:  # a correction made meanwhile must not end the run
         version = cluster.on_main(lambda: folder.read_record()["settings"].label_version or 0)
     if settings.batch_size is None and resumes:  # nor must other hardware
         settings = replace(settings, batch_size=cluster.on_main(lambda: folder.read_record()["settings"].batch_size))
@@ -49,8 +54,8 @@ def train(data: PathLike, run: PathLike, *, recipe: PathLike | None = None, **op
     settings = replace(settings, order=order, label_version=dataset.label_version)
     if len(set(cluster.collect(dataset.fingerprint))) > 1:
         raise FastnoisyError(f"The ranks see different data sets at {dataset.folder}. Give every node the same copy.")
-    kind, splits = find_method(settings.method), choose_splits(dataset, settings)
-    labels = dataset.labels.only(splits.train)
+    kind, splits = find_method(settings.method), choose_splits(dataset, settings, run_version)
+    labels = splits.training_labels(dataset)
     labels = labels if kind.uses_verified else labels.without_verified()
     kind.check(labels, len(dataset.classes))
     engine_kind = choose_engine(settings.engine, cluster)
@@ -70,7 +75,12 @@ def train(data: PathLike, run: PathLike, *, recipe: PathLike | None = None, **op
     with ExitStack() as stack:
         holds: list[Callable[[], None]] = []
         cluster.on_main(lambda: holds.append(stack.enter_context(exclusive(folder.path))))
-        record = cluster.on_main(lambda: folder.claim(settings, dataset))
+        record = cluster.on_main(lambda: folder.claim(settings, dataset, splits))
+        if keeps_labels:
+            cluster.on_main(lambda: _check_newer_labels(folder, dataset))
+        val = np.setdiff1d(splits.val, cluster.on_main(lambda: _leaked(folder, record, dataset, splits))).astype(
+            np.int64
+        )
         decoder, trials = choose_for_run(settings, dataset, used_ids, cached, record, cluster)
         if trials != record["decoder_trials"]:
             cluster.on_main(lambda: write_json(folder.record, record | {"decoder_trials": trials}))
@@ -81,7 +91,7 @@ def train(data: PathLike, run: PathLike, *, recipe: PathLike | None = None, **op
             evaluator.loader.decoder = CachedDecoder(evaluator.loader.decoder, dataset, used_ids, cluster)
         engine = stack.enter_context(closing(engine_kind(method.module, settings, cluster)))
         used = {"given": len(labels.with_given()), "verified": len(labels.with_verified())}
-        val_labels = "verified" if scored_samples(splits.val, dataset.labels)[1] else "given"
+        val_labels = label_kind(dataset.labels, val[headline_samples(dataset, val)[0]])
         say(
             f"Training {settings.model} with {settings.method} on {used['given']} given and "
             f"{used['verified']} verified labels: {cluster.size} x {cluster.device.type}, {engine.name} engine, "
@@ -90,11 +100,11 @@ def train(data: PathLike, run: PathLike, *, recipe: PathLike | None = None, **op
         if reviewed := int(labels.reviewed.sum()):
             used["reviewed"] = reviewed
         if splits.held_out:
-            say(f"There is no val split, so {len(splits.val)} training samples with {val_labels} labels are held out.")
+            say(f"There is no val split, so {len(val)} training samples with {val_labels} labels are held out.")
         if not len(dataset.split("test")):
             say("There is no test split, so `fastnoisy eval` will need --split val or --data.")
 
-        trainer = Trainer(evaluator, engine, splits.val, folder, lambda: holds[0]())
+        trainer = Trainer(evaluator, engine, val, folder, lambda: holds[0]())
         method.prepare(labels, trainer)
         position = trainer.run()
         summary = {
@@ -110,7 +120,7 @@ def train(data: PathLike, run: PathLike, *, recipe: PathLike | None = None, **op
             "last_val_accuracy": position.val_accuracy,
             "labels_used": used,
             "label_version": dataset.label_version,
-            "val": {"samples": len(splits.val), "labels": val_labels, "held_out_of_train": splits.held_out},
+            "val": {"samples": len(val), "labels": val_labels, "held_out_of_train": splits.held_out},
             "ranks": cluster.size,
             "device": cluster.device.type,
             "engine": engine.name,
@@ -123,20 +133,51 @@ def train(data: PathLike, run: PathLike, *, recipe: PathLike | None = None, **op
     return summary
 
 
+def _check_newer_labels(folder: RunFolder, dataset: Dataset) -> None:
+    """A run stays on its labels. So a finished one cannot do what is asked of it after a review."""
+    if (current := read_history(dataset.folder)["current"]) == dataset.label_version:
+        return
+    advice = (
+        f"To train on the current version, {current}, name a new folder: "
+        f"`fastnoisy train {shlex.quote(str(dataset.folder))} NEW_RUN`, with the same flags."
+    )
+    if folder.summary.is_file():
+        raise FastnoisyError(f"{folder.path} has finished on label version {dataset.label_version}. {advice}")
+    say(f"{folder.path} goes on with label version {dataset.label_version}. {advice}")
+
+
+def _leaked(folder: RunFolder, record: dict[str, Any], dataset: Dataset, splits: Splits) -> list[int]:
+    """Return the ids of val that are copies of training images. An older run keeps the val that it began with."""
+    if (seen := folder.seen(record)) is None:
+        return []
+    leaked = splits.val[seen.was_trained_on(dataset, splits.val)]
+    if len(leaked) == len(splits.val):
+        raise FastnoisyError(
+            f"Every val image of {dataset.folder} has a copy in train, so none is left to choose the best epoch on. "
+            "Shard the source again without --keep-leaks."
+        )
+    if len(leaked):
+        say(f"{len(leaked)} val samples have copies in train, and are left out of the validation.")
+    return leaked.tolist()
+
+
 def eval(
     run: PathLike, *, data: PathLike | None = None, split: str = "test", checkpoint: str = "best"
 ) -> dict[str, Any]:
     """Score the run's `best` (on val) or `last` weights on a split of its data set, or of `data`."""
     trained = Trained.load(run, checkpoint)
-    dataset, position = Dataset(data or trained.record["data"]), trained.position
-    ids = trained.split(dataset, split)
-    score = trained.evaluator(dataset, ids).score(
-        ids, trained.labels(dataset, ids), trained.classes, position.image_size
+    exam, position = Exam(run, data), trained.position
+    dataset, chosen = exam.dataset, exam.select(split)
+    score = trained.evaluator(dataset, chosen.ids).score(
+        chosen.ids, chosen.labels, trained.classes, position.image_size
     )
     return {
         "split": split,
         "checkpoint": checkpoint,
         "epoch": position.epoch,
         "label_version": dataset.label_version,
+        "trained_on_label_version": trained.method.settings.label_version or 0,
+        "left_out": chosen.left_out,
+        "is_training_accuracy": chosen.is_training_accuracy,
         **score,
     }

@@ -20,6 +20,7 @@ from fastnoisy.training.run_folder import RunFolder
 from fastnoisy.urls import Place
 
 State = Mapping[str, torch.Tensor]
+_KEYS_SHOWN = 5
 
 
 class DamagedError(FastnoisyError):
@@ -78,6 +79,25 @@ def read(path: Place) -> tuple[dict[str, torch.Tensor], Position]:
             raise DamagedError(f"{path} is damaged, or not fastnoisy's ({error}). Restore it from a copy.") from error
 
 
+def check_fit(path: Place, saved: State, network: State) -> None:
+    """Fail unless the saved weights have the names and the shapes of the network's."""
+    shared = sorted(saved.keys() & network.keys())
+    faults = {
+        "missing": sorted(network.keys() - saved.keys()),
+        "unexpected": sorted(saved.keys() - network.keys()),
+        "of another shape": [
+            f"{name} ({list(saved[name].shape)}, not {list(network[name].shape)})"
+            for name in shared
+            if saved[name].shape != network[name].shape
+        ],
+    }
+    if found := [f"{len(names)} {fault}: {', '.join(names[:_KEYS_SHOWN])}" for fault, names in faults.items() if names]:
+        raise FastnoisyError(
+            f"The tensors in {path} do not fit the run's network. {'; '.join(found)}. "
+            "Restore the file, or the versions of timm and of the method that the run trained with."
+        )
+
+
 def newest_whole(folder: RunFolder) -> str | None:
     """Return the name of the checkpoint to resume from. Damaged ones after it are removed, if there is one."""
     damaged: dict[Place, DamagedError] = {}
@@ -89,39 +109,40 @@ def newest_whole(folder: RunFolder) -> str | None:
             continue
         for other in damaged:
             say(f"{other} is damaged. Falling back to {path.name}.")
-            other.unlink()
+        folder.output.remove(other.name for other in damaged)
         return path.name
     if damaged:
         raise next(iter(damaged.values()))
     return None
 
 
-def write_tensors(path: Place, state: State, notes: dict[str, str]) -> None:
-    with atomic(path) as temporary:
-        temporary.touch()
-        mode = temporary.stat().st_mode  # safetensors makes its files private, whatever the umask
-        try:
-            save_file(dict(state), temporary, {"format": "pt", **notes})
-        except SafetensorError as error:
-            raise FastnoisyError(
-                f"{path} cannot be written ({error}). The earlier files are intact; free some space."
-            ) from error
-        temporary.chmod(mode)
+def write_tensors(staged: Path, state: State, notes: dict[str, str]) -> None:
+    """Write into an output's staging folder, which also catches safetensors' own temporary file."""
+    staged.touch()
+    mode = staged.stat().st_mode  # safetensors makes its files private, whatever the umask
+    try:
+        save_file(dict(state), staged, {"format": "pt", **notes})
+    except SafetensorError as error:
+        raise FastnoisyError(
+            f"{staged} cannot be written ({error}). The earlier files are intact; free some space."
+        ) from error
+    staged.chmod(mode)
 
 
-def _write(path: Place, state: State, position: Position) -> None:
+def _write(folder: RunFolder, path: Place, state: State, position: Position) -> None:
     text = json.dumps(asdict(position))
-    write_tensors(path, state, {"position": text, "xxh3": checksum(state, text)})
+    with folder.output.adding(path.name) as staged:
+        write_tensors(staged, state, {"position": text, "xxh3": checksum(state, text)})
 
 
 def publish_weights(folder: RunFolder, state: State, position: Position) -> None:
     """Write a checkpoint's weights as the last ones, and as the best ones if they are."""
     weights = section("weights/", state)
-    _write(folder.last, weights, position)
+    _write(folder, folder.last, weights, position)
     if position.step_in_epoch or position.best_epoch != position.epoch:
         return
     if not isinstance(folder.last, Path):
-        _write(folder.best, weights, position)
+        _write(folder, folder.best, weights, position)
         return
     with atomic(folder.best) as temporary:
         try:
@@ -144,9 +165,8 @@ class CheckpointWriter:
 
     def _save(self, state: State, position: Position) -> None:
         self._before_writing()
-        _write(self._folder.checkpoint(position.step), state, position)
-        for old in self._folder.checkpoints()[: -self._keep]:
-            old.unlink()
+        _write(self._folder, self._folder.checkpoint(position.step), state, position)
+        self._folder.output.remove(old.name for old in self._folder.checkpoints()[: -self._keep])
         publish_weights(self._folder, state, position)
 
     def check(self) -> None:

@@ -18,6 +18,8 @@ from fastnoisy.shards.format import ABSENT
 from fastnoisy.shards.labels import Labels
 
 _Z_95 = 1.959964
+_ENOUGH_VERIFIED = 1000
+"""So many samples put an accuracy within about 3 points, whatever share of the split they are."""
 
 Network = Callable[[torch.Tensor], torch.Tensor]
 
@@ -67,22 +69,28 @@ class Evaluator:
     def score(
         self, ids: np.ndarray, labels: Labels, classes: list[str], size: int, *, confusion: bool = False
     ) -> dict[str, Any]:
-        """Score on the samples with a verified label; or, if there are none, on the given labels."""
-        scored, on_verified = scored_samples(ids, labels)
-        truth, given = labels.best()[scored], labels.given[scored]
-        with_label = self.method.reads_given_label and on_verified and (given != ABSENT).any()
+        """Score the headline samples, each by its best label. Under `other` is the figure that was not chosen."""
+        truth, given = labels.best()[ids], labels.given[ids]
+        headline, other = headline_samples(self.dataset, ids)
+        named = label_kind(labels, ids[headline])
+        with_label = self.method.reads_given_label and named == "verified" and (given[headline] != ABSENT).any()
         readable = torch.from_numpy(given.clip(min=0)).to(self.cluster.device)
-        predictions = torch.zeros(2, len(scored), dtype=torch.long, device=self.cluster.device)
-        for logits, places, weights in self._outputs(self._classifier(), scored, size):
+        predictions = torch.zeros(2, len(ids), dtype=torch.long, device=self.cluster.device)
+        for logits, places, weights in self._outputs(self._classifier(), ids, size):
             corrected = self.method.predict_with_label(logits, readable[places]) if with_label else logits
             predictions.index_add_(1, places, torch.stack([logits.argmax(1), corrected.argmax(1)]) * weights.long())
         predicted = self.cluster.sum(predictions).cpu().numpy()
+        beside = {}
+        if other.any():
+            beside["other"] = _accuracy((predicted[0] == truth)[other]) | {"labels": label_kind(labels, ids[other])}
+        predicted, truth, given = predicted[:, headline], truth[headline], given[headline]
         right, right_with_label = predicted == truth
         totals, hits = (np.bincount(values, minlength=len(classes)).tolist() for values in (truth, truth[right]))
         result = {
             **_accuracy(right),
-            "labels": "verified" if on_verified else "given",
-            "unscored": len(ids) - len(scored),
+            "labels": named,
+            "unscored": len(ids) - len(truth),
+            **beside,
             "per_class": {
                 name: {"samples": total, "correct": hit, "accuracy": hit / total if total else None}
                 for name, total, hit in zip(classes, totals, hits, strict=True)
@@ -95,11 +103,22 @@ class Evaluator:
         return result
 
 
-def scored_samples(ids: np.ndarray, labels: Labels) -> tuple[np.ndarray, bool]:
-    """Return the ids to score, and whether their labels are verified. A few reviewed ones do not displace the rest."""
-    if (labels.without_reviewed().verified[ids] == ABSENT).all():
-        return ids, bool((labels.verified[ids] != ABSENT).all())
-    return ids[labels.verified[ids] != ABSENT], True
+def headline_samples(dataset: Dataset, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return masks of the ids for the headline score, and for the figure beside it. The second may be empty.
+
+    A review picks suspects, so it changes labels, but never which samples count as the verified ones.
+    """
+    verified, everything = dataset.came_verified[ids], np.ones(len(ids), bool)
+    if verified.all():
+        return everything, ~everything
+    covers_split = verified.sum() >= min(len(ids) / 2, _ENOUGH_VERIFIED)
+    return (verified, everything) if covers_split else (everything, verified)
+
+
+def label_kind(labels: Labels, ids: np.ndarray) -> str:
+    """Return "verified" or "given" if these samples are all scored by such labels, and otherwise "best"."""
+    is_verified = labels.verified[ids] != ABSENT
+    return "verified" if is_verified.all() else "best" if is_verified.any() else "given"
 
 
 def _accuracy(right: np.ndarray) -> dict[str, Any]:

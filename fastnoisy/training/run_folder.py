@@ -7,16 +7,19 @@ from typing import Any
 
 from fastnoisy.errors import FastnoisyError
 from fastnoisy.files import entries, read_json, write_json
+from fastnoisy.ownership import Output, peek, peek_json
 from fastnoisy.settings import Settings, defining, flatten, validate
 from fastnoisy.shards.dataset import Dataset
+from fastnoisy.training.seen import Divided, Recorded, grouping_of
+from fastnoisy.training.splits import Splits
 from fastnoisy.urls import PathLike, Place, locate
 
 FORMAT = "fastnoisy-run"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
+_LAST_WITHOUT_IMAGES = 2
+"""A run that began at this format version or before stays at it, and keeps its division of the data."""
 _CHECKPOINT = re.compile(r"checkpoint(-\d+)?\.safetensors")
 """Format version 1 has one checkpoint, with no number."""
-_SCRAP = re.compile(r"\..+\.tmp|\.tmp\w{6}")
-"""What a killed write leaves: ours, and safetensors'."""
 
 
 class RunFolder:
@@ -27,13 +30,26 @@ class RunFolder:
         self.best = self.path / "best.safetensors"
         self.metrics = self.path / "metrics.jsonl"
         self.summary = self.path / "summary.json"
+        self.images = self.path / "images.parquet"
+        self.output = Output(self.path, "train", self._recognise)
+
+    def _fixed_names(self) -> list[str]:
+        return [path.name for path in (self.record, self.last, self.best, self.metrics, self.summary)]
+
+    def _recognise(self, folder: Place) -> list[str]:
+        """Name the files of a run that has no record of them."""
+        if (record := peek_json(self.record)).get("format") != FORMAT:
+            return []
+        named = filter(_CHECKPOINT.fullmatch, entries(folder))
+        saved = [name for name in named if b'"position"' in peek(folder / name)]
+        return [*self._fixed_names(), *saved, *([self.images.name] if self.seen(record) else [])]
 
     def checkpoint(self, step: int) -> Place:
         return self.path / f"checkpoint-{step:09d}.safetensors"
 
     def checkpoints(self) -> list[Place]:
         """Return them from the oldest to the newest."""
-        names = filter(_CHECKPOINT.fullmatch, entries(self.path))
+        names = filter(_CHECKPOINT.fullmatch, entries(self.path).keys() & self.output.owned())
         return [self.path / name for name in sorted(names, key=lambda name: (len(name), name))]
 
     def read_record(self) -> dict[str, Any]:
@@ -49,33 +65,40 @@ class RunFolder:
             record["settings"] |= {"order": "global", "label_version": 0}
         return record | {"settings": validate(Settings, record["settings"])}
 
-    def claim(self, settings: Settings, dataset: Dataset) -> dict[str, Any]:
+    def seen(self, record: dict[str, Any]) -> Recorded | None:
+        """Return the run's list of its images, if its format has one."""
+        return Recorded(self.images, record["grouping"]) if record["format_version"] > _LAST_WITHOUT_IMAGES else None
+
+    def claim(self, settings: Settings, dataset: Dataset, splits: Splits) -> dict[str, Any]:
         """Record a new run, or make sure that the one in the folder is this one. Return the record."""
         fingerprint = dataset.fingerprint()
-        earlier: dict[str, Any] = {}
+        earlier = self.read_record() if self.record.is_file() else {}
         if self.checkpoints():
-            earlier = self.read_record()
-            self._refuse_changes(earlier, settings, fingerprint, dataset)
+            self._refuse_changes(self.read_record(), settings, fingerprint, dataset)
         else:
-            # A run that died before its first checkpoint has nothing to lose, and may start again with other settings.
-            ours = self.record.is_file() and self.read_record()
-            for path in (self.last, self.best) if ours else (self.last, self.best, self.metrics, self.summary):
+            earlier = {}  # a run that died before its first checkpoint has nothing to lose, and may start afresh
+            for path in (self.last, self.best):
                 if path.is_file():
                     raise FastnoisyError(f"{path} exists, with no checkpoint to resume from. Choose another folder.")
+        version = max(earlier.get("format_version", FORMAT_VERSION), _LAST_WITHOUT_IMAGES)
+        self.output.sweep()
+        self.output.claim(self._fixed_names())
+        if version > _LAST_WITHOUT_IMAGES and not (earlier and self.images.is_file()):
+            with self.output.adding(self.images.name) as path:
+                Divided(dataset, splits).write(path)
         record = {
             "format": FORMAT,
-            "format_version": FORMAT_VERSION,
+            "format_version": version,
             "id": earlier.get("id") or secrets.token_hex(8),
             "data": str(dataset.folder.resolve()),
             "fingerprint": fingerprint,
+            "grouping": grouping_of(dataset),
             "samples": len(dataset),
             "classes": dataset.classes,
             "settings": asdict(settings),
             "decoder_trials": earlier.get("decoder_trials", {}),
         }
         write_json(self.record, record)
-        for name in filter(_SCRAP.fullmatch, entries(self.path)):
-            (self.path / name).unlink()
         return record
 
     def _refuse_changes(self, record: dict[str, Any], settings: Settings, fingerprint: str, dataset: Dataset) -> None:

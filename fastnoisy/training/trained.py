@@ -15,9 +15,6 @@ from fastnoisy.methods.base import Method
 from fastnoisy.models.backbone import Backbone
 from fastnoisy.settings import Settings
 from fastnoisy.shards.dataset import Dataset
-from fastnoisy.shards.format import ABSENT, SPLITS
-from fastnoisy.shards.labels import Labels
-from fastnoisy.shards.versions import read_history
 from fastnoisy.training import checkpoints
 from fastnoisy.training.checkpoints import Position
 from fastnoisy.training.decoding import CPU_DECODER, choose_for_pass
@@ -27,7 +24,6 @@ from fastnoisy.training.optimization import with_default_rates
 from fastnoisy.training.run_folder import RunFolder
 from fastnoisy.training.run_state import EXTRAS
 from fastnoisy.training.sizing import default_batch_size
-from fastnoisy.training.splits import choose_splits
 from fastnoisy.urls import PathLike
 
 
@@ -84,6 +80,8 @@ class Trained:
         cluster = join_cluster()
         method = build_method(settings, len(record["classes"]), cluster, pretrained=False)
         weights, position = checkpoints.read(files[checkpoint])
+        network = method.module.state_dict() | method.extras.state_dict(prefix=EXTRAS)
+        checkpoints.check_fit(files[checkpoint], weights, network)
         method.extras.load_state_dict(checkpoints.section(EXTRAS, weights))
         method.module.load_state_dict({name: weights[name] for name in method.module.state_dict()})
         method.module.eval()
@@ -98,31 +96,3 @@ class Trained:
         if ids is None:
             return build_evaluator(self.method, dataset, self.cluster)
         return evaluator_for_pass(self.method, dataset, ids, self.position.image_size, self.cluster)
-
-    def split(self, dataset: Dataset, name: str) -> np.ndarray:
-        """Return a split's ids. On the run's own data, train and val are as the run divided them."""
-        ids = dataset.split(name)
-        if name != "test" and (own := self._as_trained_on(dataset)):
-            present = np.concatenate([dataset.split("train"), dataset.split("val")])
-            ids = np.intersect1d(getattr(choose_splits(own, self.method.settings), name), present)
-        if not len(ids):
-            others = ", ".join(split for split in SPLITS if len(dataset.split(split)))
-            raise FastnoisyError(f"{dataset.folder} has no {name} split, only {others}. Choose --split or --data.")
-        return ids
-
-    def _as_trained_on(self, dataset: Dataset) -> Dataset | None:
-        """Return the data set at the run's label version, if it is the run's."""
-        version = self.method.settings.label_version or 0
-        if dataset.label_version != version and version <= len(read_history(dataset.folder)["versions"]):
-            dataset = Dataset(dataset.folder, version)
-        return dataset if dataset.fingerprint() == self.record["fingerprint"] else None
-
-    def labels(self, dataset: Dataset, ids: np.ndarray) -> Labels:
-        """Return the labels of `ids` in the run's class numbers, matched by name."""
-        labels, numbers = dataset.labels.only(ids), {name: number for number, name in enumerate(self.classes)}
-        for label in np.unique([labels.given[ids], labels.verified[ids]]):
-            if label != ABSENT and dataset.classes[label] not in numbers:
-                mistake = unknown("class", dataset.classes[label], self.classes)
-                raise FastnoisyError(f"{dataset.folder} does not fit the run. {mistake}")
-        table = np.array([*(numbers.get(name, ABSENT) for name in dataset.classes), ABSENT])  # ABSENT indexes the last
-        return Labels(table[labels.given], table[labels.verified], labels.reviewed)

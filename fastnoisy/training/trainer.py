@@ -119,6 +119,8 @@ class Trainer:
                 self.keep(name)
 
         line |= {"stage": stage.name, "val_accuracy": position.val_accuracy}
+        if "other" in score:
+            line[f"val_accuracy_on_{score['other']['labels']}_labels"] = score["other"]["accuracy"]
         if "with_given_label" in score:
             line["val_accuracy_with_given_label"] = score["with_given_label"]["accuracy"]
         seconds = time.perf_counter() - self._time_zero
@@ -126,7 +128,10 @@ class Trainer:
         self._write(line, position.epoch)
         images = position.backbone_images - images_before
         rate = f", {images / train_seconds:,.0f} images/s" if images else ""
-        say(f"Epoch {position.epoch}/{epochs}: val accuracy {position.val_accuracy:.1%}{rate}")
+        other = (
+            " ({accuracy:.1%} of {samples:,} by {labels} labels)".format(**score["other"]) if "other" in score else ""
+        )
+        say(f"Epoch {position.epoch}/{epochs}: val accuracy {position.val_accuracy:.1%}{other}{rate}")
 
     def _train(self, stage: Stage, number: int, epochs: int) -> dict[str, Any]:
         """Take the epoch's remaining steps. Return the last one's figures, which share a line with the validation's."""
@@ -231,6 +236,7 @@ class Trainer:
         if not (path := self.folder.path / name).is_file():
             raise FastnoisyError(f"Rank {self.cluster.rank} cannot see {path}. Put RUN on shared storage, or at a URL.")
         state, self.position = checkpoints.read(path)
+        checkpoints.check_fit(path, checkpoints.section("weights/", state), self._state.weights())
         self._state.load(state, self.position.step)
         self.cluster.on_main(lambda: checkpoints.publish_weights(self.folder, state, self.position))
         return self.position

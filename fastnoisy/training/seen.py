@@ -1,0 +1,124 @@
+"""The images that a run has trained on or held out, and how they and their copies are found in any data set."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from fastnoisy.errors import FastnoisyError
+from fastnoisy.files import local_copy
+from fastnoisy.shards.dataset import Dataset
+from fastnoisy.shards.fingerprints import Matcher
+from fastnoisy.shards.format import INDEX_SCHEMA, fingerprint_column, fingerprint_rows
+from fastnoisy.training.splits import Splits
+from fastnoisy.urls import Place
+
+_SCHEMA = pa.schema([INDEX_SCHEMA.field("digest"), INDEX_SCHEMA.field("fingerprint"), ("trained", pa.bool_())])
+
+
+class SeenImages(ABC):
+    """They come a block at a time, so that memory follows the samples that are scored, and not those trained on."""
+
+    @abstractmethod
+    def _digests(self, *, trained: bool) -> Iterator[np.ndarray]:
+        """Yield the digests of the images that were trained on, or of those that were held out for val."""
+
+    @abstractmethod
+    def _trained_fingerprints(self) -> Iterator[np.ndarray]: ...
+
+    @abstractmethod
+    def _are_grouped_in(self, dataset: Dataset) -> bool:
+        """Whether the data set has every trained image, in one group with all its copies."""
+
+    def was_held_out(self, dataset: Dataset, ids: np.ndarray) -> np.ndarray:
+        return self._has_digest(dataset.digests[ids], trained=False)
+
+    def was_trained_on(self, dataset: Dataset, ids: np.ndarray) -> np.ndarray:
+        """Return, for each of the sorted ids, whether the run trained on its image or on a copy of it."""
+        groups = dataset.groups
+        related = np.flatnonzero(np.isin(groups, groups[ids]))
+        found = [related[self._has_digest(dataset.digests[related], trained=True)]]
+        if len(ids) and not self._are_grouped_in(dataset):
+            matcher = Matcher(np.concatenate([rows for _, rows in dataset.fingerprint_blocks(ids)]))
+            found += [ids[np.unique(matcher.matches(rows)[:, 1])] for rows in self._trained_fingerprints()]
+        return np.isin(groups[ids], groups[np.concatenate(found)])
+
+    def _has_digest(self, digests: np.ndarray, *, trained: bool) -> np.ndarray:
+        wanted, places = np.unique(digests, return_inverse=True)
+        is_found = np.zeros(len(wanted), bool)
+        for block in self._digests(trained=trained) if len(wanted) else ():
+            nearest = np.searchsorted(wanted, block).clip(max=len(wanted) - 1)
+            is_found[nearest[wanted[nearest] == block]] = True
+        return is_found[places]
+
+
+@dataclass(frozen=True)
+class Divided(SeenImages):
+    """The images of a data set, as a run divides it."""
+
+    dataset: Dataset
+    splits: Splits
+
+    def _digests(self, *, trained: bool) -> Iterator[np.ndarray]:
+        yield self.splits.trained_digests(self.dataset) if trained else self.splits.val_digests(self.dataset)
+
+    def _trained_fingerprints(self) -> Iterator[np.ndarray]:
+        return (rows for _, rows in self.dataset.fingerprint_blocks(self.splits.train))
+
+    def _are_grouped_in(self, dataset: Dataset) -> bool:
+        return grouping_of(dataset) is not None and grouping_of(dataset) == grouping_of(self.dataset)
+
+    def write(self, path: Path) -> None:
+        """Write what `Recorded` reads. Splitting the fingerprints' bytes lets their high ones compress."""
+        encodings = {"fingerprint": "BYTE_STREAM_SPLIT"}
+        with pq.ParquetWriter(
+            path,
+            _SCHEMA,
+            compression="zstd",
+            use_dictionary=False,
+            column_encoding=encodings,
+            write_page_checksum=True,
+        ) as file:
+            used = np.union1d(self.splits.train, self.splits.val)
+            for ids, rows in self.dataset.fingerprint_blocks(used):
+                is_trained = ~np.isin(ids, self.splits.val)
+                file.write_table(pa.table([self.dataset.digests[ids], fingerprint_column(rows), is_trained], _SCHEMA))
+
+
+@dataclass(frozen=True)
+class Recorded(SeenImages):
+    """The list in a run's folder, which outlasts the data set."""
+
+    path: Place
+    grouping: str | None
+    """`grouping_of` the data set that the run trained on."""
+
+    def _column(self, name: str, *, trained: bool) -> Iterator[pa.ChunkedArray]:
+        try:
+            with local_copy(self.path) as local, pq.ParquetFile(local, page_checksum_verification=True) as file:
+                for number in range(file.num_row_groups):
+                    block = file.read_row_group(number, [name, "trained"])
+                    yield block[name].filter(block["trained"].to_numpy() == trained)
+        except (OSError, pa.ArrowException) as error:
+            raise FastnoisyError(
+                f"{self.path}, which lists the run's images, cannot be read ({error}). Restore it from a copy, or "
+                "repeat the run's `fastnoisy train` command with the file removed."
+            ) from error
+
+    def _digests(self, *, trained: bool) -> Iterator[np.ndarray]:
+        return (block.to_numpy() for block in self._column("digest", trained=trained))
+
+    def _trained_fingerprints(self) -> Iterator[np.ndarray]:
+        return (fingerprint_rows(block) for block in self._column("fingerprint", trained=True) if len(block))
+
+    def _are_grouped_in(self, dataset: Dataset) -> bool:
+        return self.grouping is not None and self.grouping == grouping_of(dataset)
+
+
+def grouping_of(dataset: Dataset) -> str | None:
+    """Return a name for the data set's groups, if they hold all its copies. After an append, some may span two."""
+    return dataset.manifest["index"]["sha256"] if dataset.has_fingerprints and len(dataset.sizes) == 1 else None
