@@ -27,7 +27,7 @@ from benchmarks.common import machine, write_subset
 from fastnoisy.auditing.features import Features
 from fastnoisy.auditing.near_duplicates import find_near_duplicates
 from fastnoisy.auditing.ranking import Ranking, rank_labels
-from fastnoisy.cluster import join_cluster
+from fastnoisy.distributed.world import join_world
 from fastnoisy.settings import AuditSettings
 from fastnoisy.shards.dataset import Dataset
 from fastnoisy.shards.format import ABSENT, MANIFEST
@@ -82,7 +82,7 @@ def cifar(table: Path, scratch: Path) -> dict[str, Any]:
     dataset = Dataset(scratch / "data")
     ids, cache = (
         dataset.split("train"),
-        Features(dataset, scratch / "features", AuditSettings(image_size=112), join_cluster()),
+        Features(dataset, scratch / "features", AuditSettings(image_size=112), join_world()),
     )
     cache.compute(ids)
     features, results = torch.cat([rows for _, rows in cache.parts(ids)]), {}

@@ -17,10 +17,10 @@ import numpy as np
 import torch
 from PIL import Image
 
-from fastnoisy.files import atomic
 from fastnoisy.shards.format import SPLITS
 from fastnoisy.shards.sources import read_source
 from fastnoisy.shards.sources.listing import Columns
+from fastnoisy.storage.files import atomic
 
 ROOT = Path(__file__).parent.parent
 CLASSES = 14

@@ -15,7 +15,7 @@ from pathlib import Path
 from PIL import Image
 
 import fastnoisy
-from fastnoisy.files import read_json_lines
+from fastnoisy.storage.files import read_json_lines
 
 KINDS = {
     "jpeg-70": (1, "JPEG", 70),

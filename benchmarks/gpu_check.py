@@ -22,9 +22,16 @@ from xml.etree import ElementTree
 import torch
 
 from benchmarks.common import ROOT, machine, run_module
-from fastnoisy.files import write_json
+from fastnoisy.storage.files import write_json
 
-_TESTS = ("gpu", "gpu_step", "gpu_inference", "resnet_kernels", "loss_kernels", "crop_kernel")
+_TESTS = (
+    "training/test_gpu.py",
+    "training/test_gpu_step.py",
+    "models/test_gpu_inference.py",
+    "kernels/test_resnet_kernels.py",
+    "kernels/test_loss_kernels.py",
+    "kernels/test_crop_kernel.py",
+)
 """The files that use a GPU where there is one."""
 _PRODUCT = (
     "timm",
@@ -44,7 +51,7 @@ _PRODUCT = (
 
 def run_tests(options: argparse.Namespace) -> dict[str, Any]:
     tiny = options.tiny
-    selection = [f"tests/test_{name}.py" for name in (_TESTS[-1:] if tiny else _TESTS)]
+    selection = [f"tests/{name}" for name in (_TESTS[-1:] if tiny else _TESTS)]
     workers = ["-n", "8", "--maxschedchunk", "1"] if find_spec("xdist") and not tiny else []
     with tempfile.TemporaryDirectory() as scratch:
         report = Path(scratch) / "report.xml"

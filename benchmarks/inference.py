@@ -30,9 +30,9 @@ import torch
 import fastnoisy
 from benchmarks import inference_peer as peer
 from benchmarks.common import CLASSES, find_or_make_photos, machine, run_module, write_table
-from fastnoisy.cluster import join_cluster
+from fastnoisy.distributed.workers import usable_cores
+from fastnoisy.distributed.world import join_world
 from fastnoisy.models.backbone import Backbone
-from fastnoisy.processes import usable_cores
 from fastnoisy.settings import Settings
 from fastnoisy.shards.dataset import Dataset
 from fastnoisy.training.hardware import compute_dtype, keep_freed_memory
@@ -104,12 +104,12 @@ def prepare_predict(job: peer.Job, paths: list[Path], folder: Path) -> tuple[Cal
 
 
 def prepare_features(job: peer.Job, paths: list[Path], folder: Path) -> tuple[Callable[[int], object], list[object]]:
-    data, cluster = folder / "data", join_cluster()
+    data, world = folder / "data", join_world()
     fastnoisy.shard(write_table(folder / "source", paths, len(paths)), data, keep_leaks=True)
     settings = Settings(method="ce", model=job.model, image_size=job.size, eval_crop=1, batch_size=OUR_BATCH_SIZE)
     dataset = Dataset(data)
     ids = dataset.split("train")
-    evaluator = evaluator_for_pass(build_method(settings, 2, cluster, pretrained=True), dataset, ids, job.size, cluster)
+    evaluator = evaluator_for_pass(build_method(settings, 2, world, pretrained=True), dataset, ids, job.size, world)
     if len(ids) != len(paths):
         raise SystemExit(f"The shards hold {len(ids)} of the {len(paths)} photos, so the jobs would differ.")
     command = ["audit", data, folder / "audit", "--model", job.model, "--image-size", job.size]

@@ -22,8 +22,8 @@ from torchvision.transforms import RandomResizedCrop
 
 import fastnoisy
 from benchmarks.common import find_or_make_photos, machine, write_table
-from fastnoisy.batches import Stream
-from fastnoisy.cluster import join_cluster
+from fastnoisy.distributed.world import join_world
+from fastnoisy.loading.batches import Stream
 from fastnoisy.loading.decoder import Pixels
 from fastnoisy.loading.loader import Loader, choose_decoder, usable_decoders
 from fastnoisy.loading.order import training_plans
@@ -51,15 +51,15 @@ def peer_epoch(data: Path, batch_size: int) -> int:
 
 
 def our_epochs(data: Path, decoder: str, batch_size: int) -> Callable[[], int]:
-    dataset, cluster = Dataset(data), join_cluster()
-    pixels = Pixels((0.5,) * 3, (0.25,) * 3, torch.bfloat16, cluster.device)
-    workers = 1 if cluster.device.type == "cpu" else None  # the peer has one
-    loader = Loader(dataset, pixels, choose_decoder(decoder, cluster.device), workers)
-    plans = partial(training_plans, dataset, [Stream(dataset.split("train"), batch_size)], Settings(), 0, SIZE, cluster)
+    dataset, world = Dataset(data), join_world()
+    pixels = Pixels((0.5,) * 3, (0.25,) * 3, torch.bfloat16, world.device)
+    workers = 1 if world.device.type == "cpu" else None  # the peer has one
+    loader = Loader(dataset, pixels, choose_decoder(decoder, world.device), workers)
+    plans = partial(training_plans, dataset, [Stream(dataset.split("train"), batch_size)], Settings(), 0, SIZE, world)
 
     def epoch() -> int:
         images = sum(len(batch.images) for batch in loader.batches(plans()))
-        getattr(torch, cluster.device.type).synchronize()
+        getattr(torch, world.device.type).synchronize()
         assert loader.decoder.name == decoder
         return images
 
@@ -84,7 +84,7 @@ def main() -> None:
     options = parser.parse_args()
     on_gpu = torch.cuda.is_available()
     samples, batch_size, rounds = (16, 8, 1) if options.tiny else (1280, 256, 2) if on_gpu else (1408, 64, 5)
-    decoders = [name for name in usable_decoders(join_cluster().device) if on_gpu or not name.startswith("nv")]
+    decoders = [name for name in usable_decoders(join_world().device) if on_gpu or not name.startswith("nv")]
     keep_freed_memory()  # as `train` does, and for the peer too
     torch.set_num_threads(1)  # idle OpenMP threads spin, which would count as CPU time
     with tempfile.TemporaryDirectory() as folder:

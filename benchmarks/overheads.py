@@ -27,8 +27,8 @@ import torch
 import fastnoisy
 from benchmarks.common import CLASSES, machine, watch
 from benchmarks.step_costs import counted_costs
-from fastnoisy.batches import Batch
-from fastnoisy.cluster import Cluster, join_cluster
+from fastnoisy.distributed.world import World, join_world
+from fastnoisy.loading.batches import Batch
 from fastnoisy.methods import METHODS, SampleTable
 from fastnoisy.settings import Settings
 from fastnoisy.shards.dataset import Dataset
@@ -45,20 +45,18 @@ SMALL: dict[str, Any] = {"pretrained": False, "image_size": 64, "batch_size": 32
 
 def methods(data: Path) -> dict[str, Any]:
     """The methods take their steps in turn, on the same 48 images, so that the machine's drift hits all alike."""
-    dataset, cluster, steps = Dataset(data), Cluster(torch.device("cpu")), {}
+    dataset, world, steps = Dataset(data), World(torch.device("cpu")), {}
     labels, times = dataset.labels.only(dataset.split("train")), {name: [] for name in METHODS}
     keep_freed_memory()
     for name in METHODS:
         method = build_method(
-            Settings(method=name, model="resnet18", **SMALL), len(dataset.classes), cluster, pretrained=False
+            Settings(method=name, model="resnet18", **SMALL), len(dataset.classes), world, pretrained=False
         )
-        engine = TorchEngine(method.module, method.settings, cluster)
-        trainer = Trainer(
-            build_evaluator(method, dataset, cluster), engine, labels.with_any(), RunFolder("unused"), bool
-        )
+        engine = TorchEngine(method.module, method.settings, world)
+        trainer = Trainer(build_evaluator(method, dataset, world), engine, labels.with_any(), RunFolder("unused"), bool)
         method.prepare(labels, trainer)
         rows = (48,) if len(method.start_epoch(6, method.stages()[-1])) == 1 else (32, 16)
-        images = torch.randn(48, 3, 64, 64).to(pixels_of(method, cluster).dtype, memory_format=torch.channels_last)
+        images = torch.randn(48, 3, 64, 64).to(pixels_of(method, world).dtype, memory_format=torch.channels_last)
         batch = Batch(images, torch.from_numpy(labels.with_both()[:48]), torch.full((48,), 1 / 48), rows)
         steps[name] = partial(trainer._step, itertools.repeat(batch), 0.1, 0.3), len(method.module.backbones())
     for _ in range(15):
@@ -88,34 +86,34 @@ def checkpoint_stall(data: Path) -> dict[str, Any]:
 
 def engine_costs(model: str) -> dict[str, Any]:
     """Return each engine's costs in one step, as means over the ranks. `bytes_sent` has all traffic on loopback."""
-    results, cluster = {}, join_cluster()
-    images = torch.randn(2, 3, 32, 32, device=cluster.device)
+    results, world = {}, join_world()
+    images = torch.randn(2, 3, 32, 32, device=world.device)
     batch = Batch(images, torch.arange(2), torch.ones(2), (2,))
 
     def sent() -> int:
-        cluster.vote([0])()  # all ranks have come this far
+        world.vote([0])()  # all ranks have come this far
         return psutil.net_io_counters(pernic=True)["lo"].bytes_sent
 
     for name, stage in (("ddp", 0), ("zero1", 1), ("zero2", 2), ("zero3", 3)):
         settings = Settings(method="ce", model=model, zero_stage=stage or 1, **SMALL)
-        method = build_method(settings, CLASSES, cluster, pretrained=False)
-        kind = choose_engine("deepspeed" if stage else "torch", cluster)
-        with closing(kind(method.module, method.settings, cluster)) as engine:
+        method = build_method(settings, CLASSES, world, pretrained=False)
+        kind = choose_engine("deepspeed" if stage else "torch", world)
+        with closing(kind(method.module, method.settings, world)) as engine:
             step = partial(engine.train_pass, batch, lambda outputs: outputs[0].square().mean(), ends_step=True)
             for _ in range(3):  # DDP rebuilds its buckets, ZeRO-3 learns the layers' order, and timers start late
                 step()
             before = sent()
             with counted_costs() as costs:
                 step()
-            costs["bytes_sent"] = (sent() - before) // cluster.size
-            ranks = cluster.collect(costs.copy)
+            costs["bytes_sent"] = (sent() - before) // world.size
+            ranks = world.collect(costs.copy)
             results[name] = {key: statistics.mean(rank[key] for rank in ranks) for key in costs}
     return results
 
 
 def meter_engines() -> None:
     results = engine_costs("resnet50")
-    if join_cluster().is_main:
+    if join_world().is_main:
         print(json.dumps(results))
 
 
@@ -133,7 +131,7 @@ def exchange(data: Path) -> dict[str, Any]:
 
 
 def fill_table() -> None:
-    table, started = SampleTable(10_000_000, 1000, Cluster(torch.device("cpu"))), time.perf_counter()
+    table, started = SampleTable(10_000_000, 1000, World(torch.device("cpu"))), time.perf_counter()
     with tempfile.TemporaryDirectory() as scratch:
         checkpoints.write_tensors(Path(scratch) / "table", checkpoints.copied(table.state_dict()), {})
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024

@@ -20,8 +20,8 @@ from torch.nn import functional as F
 
 from benchmarks.common import machine, run_module
 from benchmarks.peers import DEVICE, DTYPE, autocast, update
-from fastnoisy.batches import Stream
-from fastnoisy.cluster import Cluster
+from fastnoisy.distributed.world import World
+from fastnoisy.loading.batches import Stream
 from fastnoisy.loading.decoder import Pixels
 from fastnoisy.loading.loader import Loader, choose_decoder
 from fastnoisy.loading.order import evaluation_plans, steps_in_epoch, training_plans
@@ -37,7 +37,7 @@ def fixed_size(data: Path, epochs: int, seed: int) -> dict[str, float]:
     torch.manual_seed(seed)
     torch.backends.cudnn.benchmark = True
     keep_freed_memory()
-    dataset, cluster = Dataset(data), Cluster(DEVICE)
+    dataset, world = Dataset(data), World(DEVICE)
     model = torch.nn.Sequential()
     model.backbone = timm.create_model("resnet50", pretrained=True, num_classes=0)
     model.head = torch.nn.Linear(model.backbone.num_features, len(dataset.classes))
@@ -55,7 +55,7 @@ def fixed_size(data: Path, epochs: int, seed: int) -> dict[str, float]:
     )
     steps, wait, seconds = steps_in_epoch(streams), getattr(torch, DEVICE.type).synchronize, 0.0
     for epoch in range(epochs):
-        batches = list(loader.batches(training_plans(dataset, streams, settings, epoch, SIZE, cluster)))
+        batches = list(loader.batches(training_plans(dataset, streams, settings, epoch, SIZE, world)))
         wait()
         started = time.perf_counter()
         for step, batch in enumerate(batches):
@@ -69,7 +69,7 @@ def fixed_size(data: Path, epochs: int, seed: int) -> dict[str, float]:
         seconds += time.perf_counter() - started
     test, correct = dataset.split("test"), 0.0
     with torch.no_grad(), autocast():
-        for batch in loader.batches(evaluation_plans(dataset, test, settings, SIZE, cluster)):
+        for batch in loader.batches(evaluation_plans(dataset, test, settings, SIZE, world)):
             correct += float(batch.weights[model.eval()(batch.images).argmax(1) == truth[batch.ids]].sum())
     return {"seconds": seconds, "accuracy": correct / len(test)}
 

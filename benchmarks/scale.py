@@ -20,9 +20,8 @@ import torch
 from PIL import Image
 
 from benchmarks.common import CLASSES, epoch_lines, machine, watch
-from fastnoisy.batches import Batch, Stream
-from fastnoisy.cluster import Cluster
-from fastnoisy.files import file_entry, write_json
+from fastnoisy.distributed.world import World
+from fastnoisy.loading.batches import Batch, Stream
 from fastnoisy.loading.order import training_plans
 from fastnoisy.methods import Stage
 from fastnoisy.methods.base import Services, Tensors
@@ -30,6 +29,7 @@ from fastnoisy.methods.dat import Dat
 from fastnoisy.settings import Settings
 from fastnoisy.shards.dataset import Dataset
 from fastnoisy.shards.format import FORMAT, FORMAT_VERSION, INDEX, INDEX_SCHEMA, MANIFEST
+from fastnoisy.storage.files import file_entry, write_json
 from fastnoisy.training.splits import choose_splits
 
 MILLION, HELD_OUT = 1_000_000, 5000
@@ -112,7 +112,7 @@ def first_plan(data: Path, first_step: int = 0, order: Any = "global") -> float:
     dataset = Dataset(data)
     dataset.fingerprint()
     ids = dataset.labels.only(choose_splits(dataset, settings).train).with_given()
-    next(training_plans(dataset, [Stream(ids, 1000)], settings, 0, 224, Cluster(torch.device("cpu")), first_step))
+    next(training_plans(dataset, [Stream(ids, 1000)], settings, 0, 224, World(torch.device("cpu")), first_step))
     return time.perf_counter() - started
 
 

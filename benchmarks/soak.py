@@ -24,9 +24,9 @@ import torch
 
 import fastnoisy
 from benchmarks.common import ROOT, free_port
-from fastnoisy.digits_demo import write_digits
-from fastnoisy.files import read_json, read_json_lines
+from fastnoisy.cli.digits_demo import write_digits
 from fastnoisy.methods.elr import Elr
+from fastnoisy.storage.files import read_json, read_json_lines
 from fastnoisy.training import checkpoints
 from fastnoisy.training.api import train
 from fastnoisy.training.run_folder import RunFolder

@@ -9,8 +9,8 @@ if TYPE_CHECKING:
     from fastnoisy import kernels
     from fastnoisy.auditing.audit import audit
     from fastnoisy.auditing.relabel import relabel
-    from fastnoisy.diagnosis import doctor
-    from fastnoisy.digits_demo import demo
+    from fastnoisy.cli.diagnosis import doctor
+    from fastnoisy.cli.digits_demo import demo
     from fastnoisy.reports.comparison import compare
     from fastnoisy.serving.exporting import export
     from fastnoisy.serving.prediction import predict
@@ -42,8 +42,8 @@ _HOMES = {
     "predict": "serving.prediction",
     "relabel": "auditing.relabel",
     "compare": "reports.comparison",
-    "demo": "digits_demo",
-    "doctor": "diagnosis",
+    "demo": "cli.digits_demo",
+    "doctor": "cli.diagnosis",
     "eval": "training.api",
     "inspect": "shards.inspection",
     "shard": "shards.writer",

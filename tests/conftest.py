@@ -23,8 +23,8 @@ def s3(private_cache):
     from s3_server import s3_server
 
     with pytest.MonkeyPatch.context() as patch, s3_server() as server:
-        patch.setattr("fastnoisy.urls.PAUSES", (0, 0))
-        patch.setattr("fastnoisy.locks.HEARTBEAT", 0.3)
+        patch.setattr("fastnoisy.storage.urls.PAUSES", (0, 0))
+        patch.setattr("fastnoisy.storage.locks.HEARTBEAT", 0.3)
         yield server
 
 

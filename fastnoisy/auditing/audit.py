@@ -8,14 +8,14 @@ from fastnoisy.auditing.near_duplicates import find_near_duplicates
 from fastnoisy.auditing.outputs import FILES, SUMMARY, audit_output
 from fastnoisy.auditing.ranking import rank_labels
 from fastnoisy.auditing.report import write_report, write_tables
-from fastnoisy.cluster import join_cluster
+from fastnoisy.distributed.world import join_world
 from fastnoisy.errors import FastnoisyError
-from fastnoisy.files import sha256, write_json
-from fastnoisy.locks import exclusive
 from fastnoisy.posterior import MAX_CLASSES
 from fastnoisy.settings import AuditSettings, validate
 from fastnoisy.shards.dataset import Dataset
-from fastnoisy.urls import PathLike, locate
+from fastnoisy.storage.files import sha256, write_json
+from fastnoisy.storage.locks import exclusive
+from fastnoisy.storage.urls import PathLike, locate
 
 
 def audit(data: PathLike, out: PathLike, **options: Any) -> dict[str, Any]:
@@ -33,9 +33,9 @@ def audit(data: PathLike, out: PathLike, **options: Any) -> dict[str, Any]:
     labels = dataset.labels.only(dataset.split("train"))
     if not len(labels.with_given()):
         raise FastnoisyError(f"No training sample of {dataset.folder} has a given label, so there is nothing to audit.")
-    cluster = join_cluster()
+    world = join_world()
     output = audit_output(folder)
-    features = Features(dataset, folder / "features", settings, cluster)
+    features = Features(dataset, folder / "features", settings, world)
 
     def analyse() -> dict[str, Any]:
         ranking = rank_labels(features.parts, labels, len(dataset.classes))
@@ -57,7 +57,7 @@ def audit(data: PathLike, out: PathLike, **options: Any) -> dict[str, Any]:
         return summary | {"report": str(folder / "report.html")}
 
     with ExitStack() as stack:
-        cluster.on_main(lambda: output.check(FILES))
-        cluster.on_main(lambda: bool(stack.enter_context(exclusive(folder))))
+        world.on_main(lambda: output.check(FILES))
+        world.on_main(lambda: bool(stack.enter_context(exclusive(folder))))
         features.compute(labels.with_any())
-        return cluster.on_main(analyse)
+        return world.on_main(analyse)

@@ -8,10 +8,10 @@ import numpy as np
 
 from fastnoisy.auditing import label_studio
 from fastnoisy.errors import FastnoisyError
-from fastnoisy.records import open_text, read_records
 from fastnoisy.shards.dataset import Dataset
 from fastnoisy.shards.format import digest_of
-from fastnoisy.urls import Place
+from fastnoisy.storage.table_reading import open_text, read_records
+from fastnoisy.storage.urls import Place
 
 NOTHING_APPLIED = "Nothing was applied."
 ASK_FOR_ACTIONS = "To apply rows that you have checked, write accept, relabel or drop in an `action` column."

@@ -9,17 +9,17 @@ from functools import cached_property
 import numpy as np
 import torch
 
-from fastnoisy.cluster import Cluster
 from fastnoisy.console import progress_bar
+from fastnoisy.distributed.world import World
 from fastnoisy.errors import FastnoisyError
-from fastnoisy.files import atomic, entries
 from fastnoisy.methods.base import Method
 from fastnoisy.settings import AuditSettings, Settings
 from fastnoisy.shards.dataset import Dataset
+from fastnoisy.storage.files import atomic, entries
+from fastnoisy.storage.urls import Place
 from fastnoisy.training.checkpoints import checksum
 from fastnoisy.training.hardware import keep_freed_memory
 from fastnoisy.training.trained import Trained, build_method, evaluator_for_pass
-from fastnoisy.urls import Place
 
 DEFAULT_MODEL = "vit_small_patch14_dinov2.lvd142m"
 _DEFAULT_SIZE = 224
@@ -32,7 +32,7 @@ class Features:
     dataset: Dataset
     folder: Place
     settings: AuditSettings
-    cluster: Cluster
+    world: World
 
     @cached_property
     def _trained(self) -> Trained | None:
@@ -66,11 +66,11 @@ class Features:
     def _method(self) -> Method:
         if self._trained:
             return self._trained.method
-        batch_size = 256 if self.cluster.device.type == "cuda" else 32
+        batch_size = 256 if self.world.device.type == "cuda" else 32
         settings = Settings(
             method="ce", model=self.description, image_size=self._size, eval_crop=1, batch_size=batch_size
         )
-        return build_method(settings, 2, self.cluster, pretrained=True)
+        return build_method(settings, 2, self.world, pretrained=True)
 
     def compute(self, ids: np.ndarray) -> None:
         """Make sure that the parts with these ids exist. Every rank makes this call, and takes parts of its own."""
@@ -81,13 +81,13 @@ class Features:
             present = entries(self.folder)
             return [part for part in parts if self._names[part] not in present]
 
-        own = np.array_split(self.cluster.on_main(find_missing), self.cluster.size)[self.cluster.rank].tolist()
+        own = np.array_split(self.world.on_main(find_missing), self.world.size)[self.world.rank].tolist()
 
         def work() -> None:
             keep_freed_memory()
             size = self._size or self._method.module.backbone.image_size
             own_ids = self._train[np.isin(self._train // _PART, own)]
-            alone = replace(self.cluster, rank=0, size=1)
+            alone = replace(self.world, rank=0, size=1)
             evaluator = evaluator_for_pass(self._method, self.dataset, own_ids, size, alone)
             with progress_bar() as bar:
                 task = bar.add_task("Features", total=len(own) * _PART, note="")
@@ -102,7 +102,7 @@ class Features:
                     with atomic(self.folder / self._names[part]) as temporary, temporary.open("wb") as file:
                         np.save(file, rows)
 
-        self.cluster.collect(work if own else lambda: None)
+        self.world.collect(work if own else lambda: None)
 
     @cached_property
     def _train(self) -> np.ndarray:
@@ -119,4 +119,4 @@ class Features:
                 raise FastnoisyError(f"Rank 0 cannot see {path}. Put OUT on shared storage, or at a URL.") from None
             except (ValueError, EOFError):
                 raise FastnoisyError(f"{path} is damaged. Delete it, and it is computed again.") from None
-            yield own, torch.from_numpy(rows).to(self.cluster.device)
+            yield own, torch.from_numpy(rows).to(self.world.device)

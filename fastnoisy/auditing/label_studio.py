@@ -6,8 +6,8 @@ from typing import Any
 from xml.sax.saxutils import quoteattr
 
 from fastnoisy.errors import FastnoisyError
-from fastnoisy.ownership import peek
-from fastnoisy.urls import Place
+from fastnoisy.storage.ownership import peek
+from fastnoisy.storage.urls import Place
 
 _DROP = "drop"
 _CONFIG_START = (

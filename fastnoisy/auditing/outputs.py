@@ -1,10 +1,10 @@
 """Which files in OUT are an audit's."""
 
 from fastnoisy.auditing import label_studio
-from fastnoisy.files import local_copy, sha256
-from fastnoisy.ownership import Output, peek, peek_json
 from fastnoisy.reports.pages import is_page
-from fastnoisy.urls import Place
+from fastnoisy.storage.files import local_copy, sha256
+from fastnoisy.storage.ownership import Output, peek, peek_json
+from fastnoisy.storage.urls import Place
 
 SUMMARY = "audit.json"
 FILES = ("issues.csv", "near_duplicates.csv", "report.html", "label_studio.json", "label_studio.xml", SUMMARY)

@@ -10,13 +10,13 @@ import pyarrow.compute as pc
 from fastnoisy.auditing.decisions import ASK_FOR_ACTIONS, NOTHING_APPLIED, Decision, image_ids, read_decisions
 from fastnoisy.console import say
 from fastnoisy.errors import FastnoisyError, unknown
-from fastnoisy.locks import exclusive
 from fastnoisy.shards import versions
 from fastnoisy.shards.dataset import Dataset
 from fastnoisy.shards.format import ABSENT, read_manifest
 from fastnoisy.shards.sources.listing import class_name, key_of
-from fastnoisy.spreadsheets import from_text
-from fastnoisy.urls import PathLike, Place, locate
+from fastnoisy.storage.csv_writing import from_text
+from fastnoisy.storage.locks import exclusive
+from fastnoisy.storage.urls import PathLike, Place, locate
 
 ACTIONS = ("accept", "relabel", "drop")
 

@@ -10,14 +10,14 @@ from PIL import Image
 from fastnoisy.auditing import label_studio
 from fastnoisy.auditing.decisions import image_ids
 from fastnoisy.auditing.ranking import Ranking
-from fastnoisy.files import atomic, write_json, write_text
 from fastnoisy.reports.confusion import confusion_view
 from fastnoisy.reports.pages import data_url, write_page
 from fastnoisy.shards.dataset import Dataset
 from fastnoisy.shards.format import ABSENT
 from fastnoisy.shards.images import shrunk
-from fastnoisy.spreadsheets import write_rows
-from fastnoisy.urls import Place, concurrently
+from fastnoisy.storage.csv_writing import write_rows
+from fastnoisy.storage.files import atomic, write_json, write_text
+from fastnoisy.storage.urls import Place, concurrently
 
 _THUMBNAIL = 224
 _MOST_PAIRS = 60

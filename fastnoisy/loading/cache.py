@@ -3,13 +3,13 @@
 import numpy as np
 import torch
 
-from fastnoisy.cluster import Cluster
 from fastnoisy.console import progress_bar
+from fastnoisy.distributed.workers import ranks_on_node
+from fastnoisy.distributed.world import World
 from fastnoisy.errors import FastnoisyError
+from fastnoisy.loading.cpu_decoder import CpuDecoder
 from fastnoisy.loading.decoder import Decoder, WholeImageDecoder
 from fastnoisy.loading.order import Plan
-from fastnoisy.loading.torchvision_decoder import TorchvisionDecoder
-from fastnoisy.processes import ranks_on_node
 from fastnoisy.shards.dataset import Dataset
 
 _IMAGES_AT_A_TIME = 256
@@ -24,20 +24,20 @@ def decoded_bytes(dataset: Dataset, ids: np.ndarray) -> np.ndarray:
 class CachedDecoder(Decoder):
     """Holds the images of `ids`, which are sorted. Each rank decodes a share of them, and ends up with all."""
 
-    def __init__(self, source: Decoder, dataset: Dataset, ids: np.ndarray, cluster: Cluster) -> None:
+    def __init__(self, source: Decoder, dataset: Dataset, ids: np.ndarray, world: World) -> None:
         super().__init__(dataset, source.pixels, source.workers)
-        self._cpu = TorchvisionDecoder(dataset, source.pixels, source.workers)
+        self._cpu = CpuDecoder(dataset, source.pixels, source.workers)
         self._source = source if isinstance(source, WholeImageDecoder) else self._cpu
         self.name = self._source.name
         self._ids = ids
         self._heights, self._widths = (sides[ids].astype(np.int64) for sides in (dataset.height, dataset.width))
         self._starts = np.concatenate([[0], decoded_bytes(dataset, ids).cumsum()])
         self._buffer = torch.zeros(int(self._starts[-1]), dtype=torch.uint8, device=source.pixels.device)
-        own = np.array_split(np.arange(len(ids)), cluster.size)[cluster.rank]
+        own = np.array_split(np.arange(len(ids)), world.size)[world.rank]
         dataset.expect(ids[own], ranks_on_node())
-        cluster.collect(lambda: self._fill(own))
+        world.collect(lambda: self._fill(own))
         for part in self._buffer.split(_EXCHANGED_BYTES):
-            cluster.sum(part)  # the other ranks' shares are still zero here
+            world.sum(part)  # the other ranks' shares are still zero here
         if self._buffer.is_cuda:
             torch.cuda.synchronize(self._buffer.device)  # the loader reads it on a stream of its own
 

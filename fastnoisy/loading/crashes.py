@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from fastnoisy.shards.cache import cache_folder
+from fastnoisy.storage.download_cache import cache_folder
 
 _MEMORY_FAULTS = ("Segmentation fault", "Bus error")
 """Not an abort, which is how NCCL ends the ranks that survive."""

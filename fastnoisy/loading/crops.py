@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fastnoisy.hashing import uniform
+from fastnoisy.randomness import uniform
 
 _WIDEST = 4 / 3
 

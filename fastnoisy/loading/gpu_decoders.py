@@ -10,10 +10,10 @@ import numpy as np
 import torch
 
 from fastnoisy.kernels.crop_triton import crop_batch, layout_of
+from fastnoisy.loading.cpu_decoder import decode_sample, is_jpeg
 from fastnoisy.loading.decoder import Pixels, WholeImageDecoder
 from fastnoisy.loading.images import Images
 from fastnoisy.loading.order import Plan
-from fastnoisy.loading.torchvision_decoder import decode_sample, is_jpeg
 
 _NO_GPU = -99999
 """NVIMGCODEC_DEVICE_CPU_ONLY in nvimgcodec.h."""

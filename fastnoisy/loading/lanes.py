@@ -8,8 +8,8 @@ the samples of a few at a time.
 
 import numpy as np
 
-from fastnoisy.batches import Stream
-from fastnoisy.hashing import hash_ids, shuffled
+from fastnoisy.loading.batches import Stream
+from fastnoisy.randomness import hash_ids, shuffled
 
 LANES = 64
 WINDOW = 2

@@ -10,15 +10,15 @@ from importlib.util import find_spec
 
 import torch
 
-from fastnoisy.batches import Batch
 from fastnoisy.console import say
+from fastnoisy.distributed.workers import usable_cores
 from fastnoisy.errors import FastnoisyError
 from fastnoisy.kernels.dispatch import INTERPRETED, use_triton
+from fastnoisy.loading.batches import Batch
+from fastnoisy.loading.cpu_decoder import CpuDecoder
 from fastnoisy.loading.decoder import Decoder, Pixels
 from fastnoisy.loading.images import Images
 from fastnoisy.loading.order import Plan
-from fastnoisy.loading.torchvision_decoder import TorchvisionDecoder
-from fastnoisy.processes import usable_cores
 
 _AHEAD = 5
 """Batches that are decoded ahead of the step, as in MLPerf's ResNet50."""
@@ -32,7 +32,7 @@ _TOLERANCE = 6.0
 
 _DECODERS = {
     # name: the class, the library that it needs, and how to get that
-    "torchvision": ("torchvision_decoder:TorchvisionDecoder", "simplejpeg", "Install fastnoisy again"),
+    "torchvision": ("torchvision_decoder:CpuDecoder", "simplejpeg", "Install fastnoisy again"),
     "nvjpeg": ("gpu_decoders:NvjpegDecoder", "torchcodec", "Install torchcodec"),
     "nvimgcodec": ("gpu_decoders:NvimgcodecDecoder", "nvidia.nvimgcodec", "Install fastnoisy's `dali` extra"),
     "dali": ("dali_decoder:DaliDecoder", "nvidia.dali", "Install fastnoisy's `dali` extra"),
@@ -92,8 +92,8 @@ class Loader:
     def __init__(self, dataset: Images, pixels: Pixels, decoder: type[Decoder], workers: int | None = None) -> None:
         self._device, self._on_gpu = pixels.device, pixels.device.type == "cuda"
         workers = workers or default_workers(self._device)
-        self._reference = TorchvisionDecoder(dataset, pixels, workers)
-        self.decoder = self._reference if decoder is TorchvisionDecoder else decoder(dataset, pixels, workers)
+        self._reference = CpuDecoder(dataset, pixels, workers)
+        self.decoder = self._reference if decoder is CpuDecoder else decoder(dataset, pixels, workers)
         self._checked, self._failures = False, 0
         self.waited = 0.0
         """Seconds that the caller has spent waiting for batches."""

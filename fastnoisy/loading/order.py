@@ -7,13 +7,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fastnoisy.batches import Stream
-from fastnoisy.cluster import Cluster
-from fastnoisy.hashing import shuffled
+from fastnoisy.distributed.workers import ranks_on_node
+from fastnoisy.distributed.world import World
+from fastnoisy.loading.batches import Stream
 from fastnoisy.loading.crops import centre_windows, random_flips, random_windows
 from fastnoisy.loading.images import Images
 from fastnoisy.loading.lanes import lane_order
-from fastnoisy.processes import ranks_on_node
+from fastnoisy.randomness import shuffled
 from fastnoisy.settings import Settings
 from fastnoisy.shards.dataset import Dataset
 
@@ -47,7 +47,7 @@ def training_plans(
     settings: Settings,
     epoch: int,
     size: int,
-    cluster: Cluster,
+    world: World,
     first_step: int = 0,
 ) -> Iterator[Plan]:
     """Yield `settings.accumulation` plans for each step. The global batches are the same on any number of ranks."""
@@ -55,13 +55,13 @@ def training_plans(
     shard_of = dataset.shard if settings.order == "shards" else None
     orders = [_order(shard_of, stream, draws_before(stream, steps), *key, n) for n, stream in enumerate(streams)]
     passes = settings.accumulation
-    rows = tuple(max(math.ceil(stream.batch_size / (cluster.size * passes)), 1) for stream in streams)
+    rows = tuple(max(math.ceil(stream.batch_size / (world.size * passes)), 1) for stream in streams)
     if rows == (1,):
         rows = (2,)  # BatchNorm cannot train on one image
 
     def places(stream: Stream, count: int, step: int | np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return this rank's places in the global batch and in the epoch, for all passes of the step."""
-        in_batch = cluster.rank * passes * count + np.arange(passes * count)
+        in_batch = world.rank * passes * count + np.arange(passes * count)
         return in_batch, step * stream.batch_size + in_batch
 
     if dataset.is_remote:
@@ -75,20 +75,18 @@ def training_plans(
             ids.append(order[in_epoch % len(order)])
             visits.append(in_epoch // len(stream.ids) * len(streams) + number)
             real = (in_batch < stream.batch_size) & (in_epoch < len(order))
-            weights.append(real * np.float32(cluster.size / stream.batch_size))
+            weights.append(real * np.float32(world.size / stream.batch_size))
         batch = np.concatenate(ids)
         draw = batch + np.concatenate(visits) * len(dataset)  # each further visit in an epoch gets its own crop
         windows = random_windows(_sides(dataset, batch), draw, settings.min_crop_area, *key)
         yield Plan(batch, np.concatenate(weights), rows, windows, random_flips(draw, *key) & settings.flip, size)
 
 
-def evaluation_plans(
-    dataset: Dataset, ids: np.ndarray, settings: Settings, size: int, cluster: Cluster
-) -> Iterator[Plan]:
+def evaluation_plans(dataset: Dataset, ids: np.ndarray, settings: Settings, size: int, world: World) -> Iterator[Plan]:
     """Yield the same number of plans on each rank. Each id has weight 1 once, in a batch that no rank count changes."""
     batches = math.ceil(len(ids) / min(settings.global_batch, _MOST_IN_EVALUATION))
-    count, each = math.ceil(len(ids) / batches), math.ceil(batches / cluster.size)
-    first = cluster.rank * each * count
+    count, each = math.ceil(len(ids) / batches), math.ceil(batches / world.size)
+    first = world.rank * each * count
     dataset.expect(ids[first : first + each * count], ranks_on_node())
     for start in range(first, first + each * count, count):
         places = start + np.arange(count)

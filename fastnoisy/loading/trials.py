@@ -20,11 +20,11 @@ import numpy as np
 import torch
 from filelock import FileLock
 
+from fastnoisy.loading.cpu_decoder import CpuDecoder, is_jpeg
 from fastnoisy.loading.decoder import Decoder, Pixels
 from fastnoisy.loading.images import ImageList, Images
 from fastnoisy.loading.loader import choose_decoder, disagreement
 from fastnoisy.loading.order import Plan
-from fastnoisy.loading.torchvision_decoder import TorchvisionDecoder, is_jpeg
 from fastnoisy.shards.images import StoredImage
 
 Trials = dict[str, dict[str, Any]]
@@ -46,7 +46,7 @@ def run_trials(names: list[str], images: Images, plans: Iterable[Plan], device: 
 def fastest(trials: Trials) -> str:
     """Return the fastest decoder that passed, or the CPU's if none did."""
     rates = {name: trial["images_per_second"] for name, trial in trials.items() if "fault" not in trial}
-    return max(rates, key=rates.__getitem__, default=TorchvisionDecoder.name)
+    return max(rates, key=rates.__getitem__, default=CpuDecoder.name)
 
 
 def _command(folder: Path, name: str) -> list[str]:
@@ -119,7 +119,7 @@ def trial(folder: Path, name: str) -> dict[str, Any]:
     pixels = Pixels((0,) * 3, (1 / 255,) * 3, torch.float32, device)
     decoder, reference = (
         choose_decoder(name, device)(images, pixels, workers),
-        TorchvisionDecoder(images, pixels, workers),
+        CpuDecoder(images, pixels, workers),
     )
     # All first and then the comparison, which shows a decoder that overwrites a batch in use.
     for plan, batch in zip(plans, [decoder.decode(plan) for plan in plans], strict=True):

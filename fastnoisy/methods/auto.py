@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from fastnoisy.batches import Batch, Stream
+from fastnoisy.loading.batches import Batch, Stream
 from fastnoisy.methods.base import VERIFIED_FOR_EACH_CLASS, Method, Services, Stage, Tensors, cross_entropy
 from fastnoisy.methods.confusion import check_size
 from fastnoisy.methods.sample_table import SampleTable

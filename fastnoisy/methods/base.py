@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from torch import nn
 
-from fastnoisy.batches import Batch, Stream
-from fastnoisy.cluster import Cluster
+from fastnoisy.distributed.world import World
 from fastnoisy.errors import FastnoisyError
+from fastnoisy.loading.batches import Batch, Stream
 from fastnoisy.models.acceleration import Acceleration
 from fastnoisy.models.backbone import Backbone
 from fastnoisy.models.classifier import Classifier
@@ -51,7 +51,8 @@ class Services(Protocol):
     """What the loop does for a method. Every rank must make the same calls."""
 
     device: torch.device
-    cluster: Cluster
+    cluster: World
+    """This rank's place among the others, and the collectives."""
 
     def side_model(self, name: str, lr: float) -> SideModel:
         """Give `method.extras[name]` an optimizer of its own, which is checkpointed."""
@@ -139,7 +140,7 @@ class Method(ABC):
         return tensor
 
     def clean_set(self, labels: Labels) -> np.ndarray:
-        """Return the verified ids that can make a stream of their own, or none. Reviewed suspects are no fair sample."""
+        """Return the verified ids that can make a stream of their own, or none. Reviewed suspects are left out."""
         if labels.holds_out_by_id:
             return labels.with_verified()
         ids, samples = labels.without_reviewed().with_verified(), len(labels.with_any())

@@ -2,7 +2,7 @@
 
 import torch
 
-from fastnoisy.batches import Batch
+from fastnoisy.loading.batches import Batch
 from fastnoisy.methods.base import GivenLabelMethod, Tensors, cross_entropy
 
 

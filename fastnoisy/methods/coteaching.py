@@ -5,7 +5,7 @@ import copy
 import torch
 from torch.nn import functional as F
 
-from fastnoisy.batches import Batch
+from fastnoisy.loading.batches import Batch
 from fastnoisy.methods.base import GivenLabelMethod, Services, Tensors, cross_entropy
 from fastnoisy.methods.noise_rate import NoiseRate, smallest
 from fastnoisy.models.backbone import Backbone
@@ -39,7 +39,7 @@ class CoTeaching(GivenLabelMethod):
 
     def prepare(self, labels: Labels, services: Services) -> None:
         super().prepare(labels, services)
-        self.cluster = services.cluster
+        self.world = services.cluster
         self.noise = self.state.noise = NoiseRate(services.cluster)
         self.risen = torch.zeros((), device=services.device)
 
@@ -55,10 +55,10 @@ class CoTeaching(GivenLabelMethod):
             self.noise.observe(outputs[0] + outputs[1], given, batch.weights)
         forgotten = self.risen * (self.noise.value().clamp(max=_MOST_FORGOTTEN) if rate is None else rate)
         losses = [F.cross_entropy(logits.detach(), given, reduction="none") for logits in outputs]
-        *losses, weights = self.cluster.gather(torch.stack([*losses, batch.weights], 1)).unbind(1)
+        *losses, weights = self.world.gather(torch.stack([*losses, batch.weights], 1)).unbind(1)
         kept = torch.stack([smallest(loss, weights > 0, 1 - forgotten) for loss in losses])
         shares = kept * weights * (weights > 0).sum() / kept.sum(1, keepdim=True).clamp(min=1)
-        own = shares.chunk(self.cluster.size, 1)[self.cluster.rank]
+        own = shares.chunk(self.world.size, 1)[self.world.rank]
         return *outputs, own[1], own[0], forgotten
 
     def loss(self, outputs: Tensors, batch: Batch) -> dict[str, torch.Tensor]:

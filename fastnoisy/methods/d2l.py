@@ -9,9 +9,9 @@ import math
 import numpy as np
 import torch
 
-from fastnoisy.batches import Batch
-from fastnoisy.hashing import hash_ids, shuffled
+from fastnoisy.loading.batches import Batch
 from fastnoisy.methods.base import GivenLabelMethod, Services, Tensors, cross_entropy
+from fastnoisy.randomness import hash_ids, shuffled
 from fastnoisy.shards.labels import Labels
 
 _BATCHES, _BATCH_SIZE, _NEIGHBOURS = 10, 128, 20

@@ -12,15 +12,15 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from fastnoisy.batches import Batch, Stream
 from fastnoisy.errors import FastnoisyError
-from fastnoisy.hashing import shuffled
 from fastnoisy.kernels import discrepancy_loss
-from fastnoisy.method_settings import DatSettings
+from fastnoisy.loading.batches import Batch, Stream
 from fastnoisy.methods.base import Method, Services, Stage, Tensors, cross_entropy, entropy
 from fastnoisy.methods.noise_rate import NoiseRate
 from fastnoisy.models.backbone import Backbone
 from fastnoisy.models.classifier import Classifier, build_head, scale_gradient
+from fastnoisy.randomness import shuffled
+from fastnoisy.settings.methods import DatSettings
 from fastnoisy.shards.labels import Labels
 
 _GAIN = 40

@@ -2,7 +2,7 @@
 
 import torch
 
-from fastnoisy.batches import Batch
+from fastnoisy.loading.batches import Batch
 from fastnoisy.methods.base import GivenLabelMethod, Services, Tensors, cross_entropy
 from fastnoisy.methods.sample_table import SampleTable
 from fastnoisy.shards.labels import Labels

@@ -10,12 +10,12 @@ import numpy as np
 import torch
 from torch import nn
 
-from fastnoisy.batches import Batch, Stream
-from fastnoisy.hashing import draw_from_rows, stratified
+from fastnoisy.loading.batches import Batch, Stream
 from fastnoisy.methods.base import Method, Services, Stage, Tensors, cross_entropy
 from fastnoisy.methods.confusion import check_pairs, estimate_confusion
 from fastnoisy.models.backbone import Backbone
 from fastnoisy.models.expert import Expert
+from fastnoisy.randomness import draw_from_rows, stratified
 from fastnoisy.settings import Settings
 from fastnoisy.shards import sides
 from fastnoisy.shards.format import ABSENT

@@ -3,10 +3,10 @@
 import numpy as np
 import torch
 
-from fastnoisy.batches import Batch
-from fastnoisy.hashing import stratified
+from fastnoisy.loading.batches import Batch
 from fastnoisy.methods.base import VERIFIED_FOR_EACH_CLASS, GivenLabelMethod, Services, Stage, Tensors
 from fastnoisy.methods.confusion import check_size, estimate_confusion
+from fastnoisy.randomness import stratified
 from fastnoisy.shards.labels import Labels
 
 _WARM_UP = 0.3

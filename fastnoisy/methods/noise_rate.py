@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from fastnoisy.cluster import Cluster
+from fastnoisy.distributed.world import World
 
 _SUREST = 0.25
 _MEMORY = 0.05
@@ -18,14 +18,14 @@ class NoiseRate(nn.Module):
     counts: torch.Tensor
     clock: torch.Tensor
 
-    def __init__(self, cluster: Cluster) -> None:
+    def __init__(self, world: World) -> None:
         super().__init__()
-        self.cluster = cluster
-        self._is_live = torch.ones(2, 1, device=cluster.device)
+        self.world = world
+        self._is_live = torch.ones(2, 1, device=world.device)
         """Which rows of the counts still follow the predictions."""
         # The disagreements and the samples: first among the surest predictions, then among all.
-        self.register_buffer("counts", torch.zeros(2, 2, device=cluster.device))
-        self.register_buffer("clock", torch.zeros((), device=cluster.device))
+        self.register_buffer("counts", torch.zeros(2, 2, device=world.device))
+        self.register_buffer("clock", torch.zeros((), device=world.device))
 
     def start_step(self, progress: float) -> None:
         rests = progress > _UNTIL
@@ -35,9 +35,7 @@ class NoiseRate(nn.Module):
 
     def observe(self, logits: torch.Tensor, given: torch.Tensor, weights: torch.Tensor) -> None:
         confidence, predicted = logits.detach().log_softmax(1).max(1)
-        doubt, disagrees, is_real = self.cluster.gather(
-            torch.stack([-confidence, predicted != given, weights > 0], 1)
-        ).T
+        doubt, disagrees, is_real = self.world.gather(torch.stack([-confidence, predicted != given, weights > 0], 1)).T
         groups = torch.stack([smallest(doubt, is_real > 0, _SUREST), is_real])
         self.counts.addcmul_(torch.stack([(groups * disagrees).sum(1), groups.sum(1)], 1), self._is_live)
 

@@ -5,7 +5,7 @@ First cross-entropy; then KL(prediction || labels) + compatibility + entropy, wi
 
 import torch
 
-from fastnoisy.batches import Batch, Stream
+from fastnoisy.loading.batches import Batch, Stream
 from fastnoisy.methods.base import GivenLabelMethod, Services, Stage, Tensors, cross_entropy, entropy, one_hot
 from fastnoisy.methods.sample_table import SampleTable
 from fastnoisy.shards.labels import Labels

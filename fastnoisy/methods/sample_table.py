@@ -3,8 +3,8 @@
 import torch
 from torch import nn
 
-from fastnoisy.batches import Batch
-from fastnoisy.cluster import Cluster
+from fastnoisy.distributed.world import World
+from fastnoisy.loading.batches import Batch
 
 BUDGET = 1_200_000_000
 """Bytes. A table that would be larger keeps only the entries of each row that are furthest from 0."""
@@ -17,13 +17,13 @@ class SampleTable(nn.Module):
     values: torch.Tensor
     columns: torch.Tensor | None
 
-    def __init__(self, samples: int, classes: int, cluster: Cluster) -> None:
+    def __init__(self, samples: int, classes: int, world: World) -> None:
         super().__init__()
-        self.classes, self.cluster = classes, cluster
+        self.classes, self.world = classes, world
         kept = max(BUDGET // (8 * samples), _FEWEST_KEPT)
         is_dense = classes <= 2 * kept
         shape = samples + 1, classes if is_dense else kept  # the last row takes the writes of filler rows
-        self.register_buffer("values", torch.zeros(shape, device=cluster.device))
+        self.register_buffer("values", torch.zeros(shape, device=world.device))
         self.register_buffer("columns", None if is_dense else torch.zeros_like(self.values, dtype=torch.int32))
 
     def read(self, ids: torch.Tensor) -> torch.Tensor:
@@ -34,7 +34,7 @@ class SampleTable(nn.Module):
     def write(self, batch: Batch, rows: torch.Tensor) -> None:
         """Store the rows of every rank's batch. No sample may be in it twice, other than as filler."""
         ids = torch.where(batch.weights > 0, batch.ids, len(self.values) - 1)
-        self._store(self.cluster.gather(ids), *map(self.cluster.gather, self._compress(rows)))
+        self._store(self.world.gather(ids), *map(self.world.gather, self._compress(rows)))
         self.values[-1].zero_()
 
     def write_everywhere(self, ids: torch.Tensor, rows: torch.Tensor) -> None:

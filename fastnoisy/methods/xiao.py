@@ -7,7 +7,7 @@ on their posterior given the labels. The paper has a network for each; here they
 import numpy as np
 import torch
 
-from fastnoisy.batches import Batch, Stream
+from fastnoisy.loading.batches import Batch, Stream
 from fastnoisy.methods.base import Method, Services, Stage, Tensors, cross_entropy, one_hot
 from fastnoisy.methods.confusion import check_pairs, estimate_confusion
 from fastnoisy.models.backbone import Backbone

@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from fastnoisy.batches import Batch
+from fastnoisy.loading.batches import Batch
 from fastnoisy.models.backbone import Backbone
 
 

@@ -7,9 +7,7 @@ import numpy as np
 import torch
 
 from fastnoisy.errors import FastnoisyError
-from fastnoisy.files import read_json, read_json_lines
-from fastnoisy.hashing import shuffled
-from fastnoisy.ownership import single_file
+from fastnoisy.randomness import shuffled
 from fastnoisy.reports import plots
 from fastnoisy.reports.confusion import confusion_view
 from fastnoisy.reports.pages import is_page, write_page
@@ -17,12 +15,14 @@ from fastnoisy.settings import defining
 from fastnoisy.shards.format import ABSENT
 from fastnoisy.shards.labels import Labels
 from fastnoisy.shards.oracle import oracle_labels
+from fastnoisy.storage.files import read_json, read_json_lines
+from fastnoisy.storage.ownership import single_file
+from fastnoisy.storage.urls import PathLike, locate
 from fastnoisy.training.evaluation import Evaluator, headline_samples
 from fastnoisy.training.run_folder import RunFolder
 from fastnoisy.training.scoring import Exam
 from fastnoisy.training.seen import Divided
 from fastnoisy.training.trained import Trained
-from fastnoisy.urls import PathLike, locate
 
 _MOST_WRONG_LABELS = 5000
 _POINTS = 600

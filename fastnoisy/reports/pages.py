@@ -5,9 +5,9 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from fastnoisy.files import write_text
-from fastnoisy.ownership import peek
-from fastnoisy.urls import Place
+from fastnoisy.storage.files import write_text
+from fastnoisy.storage.ownership import peek
+from fastnoisy.storage.urls import Place
 
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'; script-src 'unsafe-inline'"
 

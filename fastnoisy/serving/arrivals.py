@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
+from fastnoisy.distributed.workers import usable_cores
 from fastnoisy.loading.order import Plan, centre_plan
-from fastnoisy.processes import usable_cores
 from fastnoisy.serving.inputs import Item
 from fastnoisy.shards.images import UnusableImageError, prepare_image
 

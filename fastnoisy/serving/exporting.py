@@ -13,13 +13,13 @@ import torch
 from torch import nn
 
 from fastnoisy.errors import FastnoisyError
-from fastnoisy.files import local_copy, write_json
-from fastnoisy.locks import exclusive
 from fastnoisy.models.classifier import Head
-from fastnoisy.ownership import Output, peek, peek_json
+from fastnoisy.storage.files import local_copy, write_json
+from fastnoisy.storage.locks import exclusive
+from fastnoisy.storage.ownership import Output, peek, peek_json
+from fastnoisy.storage.urls import PathLike, Place, locate
 from fastnoisy.training.checkpoints import copied, write_tensors
 from fastnoisy.training.trained import Trained
-from fastnoisy.urls import PathLike, Place, locate
 
 _CONFIG, _WEIGHTS, _ONNX = "config.json", "model.safetensors", "model.onnx"
 

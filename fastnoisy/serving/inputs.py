@@ -7,7 +7,6 @@ from typing import NamedTuple
 import numpy as np
 
 from fastnoisy.errors import FastnoisyError
-from fastnoisy.records import read_records
 from fastnoisy.shards.dataset import Dataset
 from fastnoisy.shards.format import MANIFEST
 from fastnoisy.shards.images import UnusableImageError
@@ -16,7 +15,8 @@ from fastnoisy.shards.sources.archives import list_archive
 from fastnoisy.shards.sources.listing import class_name, key_of
 from fastnoisy.shards.sources.origins import NOWHERE, Files
 from fastnoisy.shards.sources.walking import find_images
-from fastnoisy.urls import Place
+from fastnoisy.storage.table_reading import read_records
+from fastnoisy.storage.urls import Place
 
 
 class Item(NamedTuple):

@@ -11,15 +11,15 @@ import torch
 
 from fastnoisy.errors import FastnoisyError, unknown
 from fastnoisy.loading.loader import Loader, choose_decoder
-from fastnoisy.ownership import Output, peek, single_file
 from fastnoisy.serving.arrivals import Arrivals
 from fastnoisy.serving.inputs import Item, list_inputs
-from fastnoisy.spreadsheets import write_rows
-from fastnoisy.training.decoding import choose_for_pass
+from fastnoisy.storage.csv_writing import write_rows
+from fastnoisy.storage.ownership import Output, peek, single_file
+from fastnoisy.storage.urls import PathLike, Place, locate
+from fastnoisy.training.decoder_choice import choose_for_pass
 from fastnoisy.training.evaluation import classifier_pass
 from fastnoisy.training.hardware import keep_freed_memory
 from fastnoisy.training.trained import Trained, pixels_of
-from fastnoisy.urls import PathLike, Place, locate
 
 _TOP = 5
 _BATCH = {"cpu": 64, "cuda": 256}
@@ -65,7 +65,7 @@ class Predictor:
         if out is not None:
             _output(locate(out))
         trained, items = Trained.load(run, checkpoint), [item for place in places for item in list_inputs(place)]
-        if trained.cluster.size > 1:
+        if trained.world.size > 1:
             raise FastnoisyError("`predict` runs in one process. Start it without torchrun.")
         if not use_given_label:
             return cls(trained, [item._replace(given=None) for item in items])
@@ -117,8 +117,8 @@ class Predictor:
 
     def _results(self, arrivals: Arrivals) -> Iterator[tuple[int, dict[str, Any]]]:
         """Yield each readable sample with its columns."""
-        trained, method, device = self.trained, self.trained.method, self.trained.cluster.device
-        pixels = pixels_of(method, trained.cluster)
+        trained, method, device = self.trained, self.trained.method, self.trained.world.device
+        pixels = pixels_of(method, trained.world)
         shape = (_BATCH[device.type], method.settings.eval_crop, trained.position.image_size)
         decoder = choose_for_pass(arrivals, arrivals.plans(*shape), len(self.items), device)
         classify = classifier_pass(method.module, pixels.dtype)

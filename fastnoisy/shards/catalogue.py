@@ -13,7 +13,6 @@ import pyarrow.parquet as pq
 
 from fastnoisy.console import say
 from fastnoisy.errors import FastnoisyError
-from fastnoisy.files import atomic, file_entry, local_copy, read_json_lines, write_json, write_json_lines
 from fastnoisy.settings import ShardSettings
 from fastnoisy.shards.dataset import Dataset
 from fastnoisy.shards.duplicates import Leak, report_duplicates
@@ -37,7 +36,8 @@ from fastnoisy.shards.grouping import NO_GROUP, find_bridging, find_groups, find
 from fastnoisy.shards.packing import PLACE_COLUMNS, HeldOut, Receipt
 from fastnoisy.shards.sources.listing import Listing
 from fastnoisy.shards.sources.table import refuse_ambiguous
-from fastnoisy.urls import Place
+from fastnoisy.storage.files import atomic, file_entry, local_copy, read_json_lines, write_json, write_json_lines
+from fastnoisy.storage.urls import Place
 
 NEXT_INDEX = "index.next.parquet"
 _LABELS = ("given", "verified", "oracle")

@@ -13,14 +13,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from fastnoisy.errors import FastnoisyError, unknown
-from fastnoisy.files import entries, local_copy, sha256
 from fastnoisy.shards import versions
 from fastnoisy.shards.fingerprints import fingerprints_of
 from fastnoisy.shards.format import ABSENT, LEFT_OUT, SPLITS, TRAIN, VAL, digest_of, fingerprint_rows, read_manifest
 from fastnoisy.shards.images import prepare_image
 from fastnoisy.shards.labels import Labels
 from fastnoisy.shards.readers import LocalReader, RemoteReader
-from fastnoisy.urls import PathLike, Url, concurrently, locate
+from fastnoisy.storage.files import entries, local_copy, sha256
+from fastnoisy.storage.urls import PathLike, Url, concurrently, locate
 
 _RESTORE = "Restore it from a copy, or shard the source again."
 _WORTH_DOWNLOADING = 0.25

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from fastnoisy.files import read_json_lines, write_json_lines
 from fastnoisy.shards.format import DUPLICATES, LEAKS, LEFT_OUT, SPLITS
-from fastnoisy.urls import Place
+from fastnoisy.storage.files import read_json_lines, write_json_lines
+from fastnoisy.storage.urls import Place
 
 
 class Leak(NamedTuple):

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastnoisy.hashing import uniform
+from fastnoisy.randomness import uniform
 
 _FREQUENCIES = 10
 _ROWS, _COLUMNS = np.nonzero(np.add.outer(*2 * [np.arange(_FREQUENCIES)]) < _FREQUENCIES)

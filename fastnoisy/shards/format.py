@@ -7,9 +7,9 @@ import pyarrow as pa
 import xxhash
 
 from fastnoisy.errors import FastnoisyError
-from fastnoisy.files import read_json
 from fastnoisy.shards import fingerprints
-from fastnoisy.urls import Place
+from fastnoisy.storage.files import read_json
+from fastnoisy.storage.urls import Place
 
 FORMAT = "fastnoisy-shards"
 FORMAT_VERSION = 3

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from fastnoisy.files import read_json_lines
 from fastnoisy.shards.dataset import Dataset
 from fastnoisy.shards.format import ABSENT, QUARANTINE, SPLITS
 from fastnoisy.shards.oracle import oracle_labels
-from fastnoisy.urls import PathLike
+from fastnoisy.storage.files import read_json_lines
+from fastnoisy.storage.urls import PathLike
 
 _LISTED = 10
 

@@ -8,11 +8,11 @@ import numpy as np
 from PIL import Image
 
 from fastnoisy.errors import FastnoisyError, unknown
-from fastnoisy.hashing import draw_from_rows, stratified, uniform
-from fastnoisy.records import open_text
+from fastnoisy.randomness import draw_from_rows, stratified, uniform
 from fastnoisy.shards.format import ABSENT, SPLITS
 from fastnoisy.shards.sources.listing import Listing
-from fastnoisy.urls import locate
+from fastnoisy.storage.table_reading import open_text
+from fastnoisy.storage.urls import locate
 
 KINDS = ("symmetric", "pair", "asymmetric", "instance", "matrix")
 _CIFAR10_MAP = {"truck": "automobile", "bird": "airplane", "deer": "horse", "cat": "dog", "dog": "cat"}

@@ -12,14 +12,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastnoisy.files import atomic, file_entry
 from fastnoisy.shards.fingerprints import DTYPE, LENGTH, Matcher, fingerprints_of
 from fastnoisy.shards.format import ABSENT, digest_of
 from fastnoisy.shards.images import StoredImage, UnusableImageError, prepare_image
 from fastnoisy.shards.noise import Noise, thumbnail
 from fastnoisy.shards.sources.listing import Listing
 from fastnoisy.shards.tar_writing import HEADER_BYTES, add_member, end_tar
-from fastnoisy.urls import Place
+from fastnoisy.storage.files import atomic, file_entry
+from fastnoisy.storage.urls import Place
 
 PLACE_COLUMNS = ("row", "offset", "length", "width", "height", "digest", "given")
 _CONNECTIONS = 16

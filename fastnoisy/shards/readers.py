@@ -10,9 +10,9 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from fastnoisy.files import sha256
-from fastnoisy.shards.cache import Cache
-from fastnoisy.urls import Url
+from fastnoisy.storage.download_cache import Cache
+from fastnoisy.storage.files import sha256
+from fastnoisy.storage.urls import Url
 
 _DOWNLOADS = 4
 _AHEAD = 8

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fastnoisy.hashing import hash_ids, stratified, uniform
+from fastnoisy.randomness import hash_ids, stratified, uniform
 
 
 def lots(groups: np.ndarray, *key: int | str) -> np.ndarray:

@@ -9,10 +9,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from fastnoisy.errors import FastnoisyError
-from fastnoisy.files import atomic, file_entry, local_copy, read_json, write_json
-from fastnoisy.ownership import free_name
 from fastnoisy.shards.format import ABSENT
-from fastnoisy.urls import Place
+from fastnoisy.storage.files import atomic, file_entry, local_copy, read_json, write_json
+from fastnoisy.storage.ownership import free_name
+from fastnoisy.storage.urls import Place
 
 HISTORY = "labels.json"
 

@@ -13,12 +13,9 @@ from typing import Any
 import numpy as np
 
 from fastnoisy.console import progress_bar
+from fastnoisy.distributed.workers import in_processes, usable_cores
 from fastnoisy.errors import FastnoisyError
-from fastnoisy.files import entries, scratch_label, write_text
-from fastnoisy.hashing import shuffled
-from fastnoisy.locks import LOCK, exclusive
-from fastnoisy.ownership import Output, peek, peek_json
-from fastnoisy.processes import in_processes, usable_cores
+from fastnoisy.randomness import shuffled
 from fastnoisy.settings import ShardSettings, validate
 from fastnoisy.shards.catalogue import NEXT_INDEX, Catalogue
 from fastnoisy.shards.format import (
@@ -38,14 +35,17 @@ from fastnoisy.shards.noise import Noise, hide_truth, parse_noise, reveal
 from fastnoisy.shards.packing import Packer, Task, read_receipt, receipt_name
 from fastnoisy.shards.sources import read_source
 from fastnoisy.shards.sources.listing import Columns, Listing, check_classes
-from fastnoisy.urls import PathLike, Place, concurrently, locate
+from fastnoisy.storage.files import entries, scratch_label, write_text
+from fastnoisy.storage.locks import LOCK, exclusive
+from fastnoisy.storage.ownership import Output, peek, peek_json
+from fastnoisy.storage.urls import PathLike, Place, concurrently, locate
 
 _CATALOGUE = (MANIFEST, INDEX, QUARANTINE, DUPLICATES, LEAKS)
 _RECEIPT = re.compile(r"\.(.+\.tar)\.receipt")
 
 
 class _Alone:
-    """What sharding needs of a Cluster, without the seconds that importing torch takes."""
+    """What sharding needs of a World, without the seconds that importing torch takes."""
 
     rank, size = 0, 1
 
@@ -66,9 +66,9 @@ def shard(source: PathLike, data: PathLike, **options: Any) -> dict[str, Any]:
         parse_noise(settings.noise, None, settings.seed)
     team: Any = _Alone()
     if int(os.environ.get("WORLD_SIZE", "1")) > 1:
-        from fastnoisy.cluster import join_cluster
+        from fastnoisy.distributed.world import join_world
 
-        team = join_cluster()
+        team = join_world()
     team.on_main(lambda: _check_folder(folder, settings))
     workers = settings.workers or usable_cores()
     columns = Columns(settings.label_column, settings.true_label_column, settings.oracle_column)

@@ -10,19 +10,20 @@ from typing import Any
 import numpy as np
 import torch
 
-from fastnoisy.cluster import join_cluster
 from fastnoisy.console import say
+from fastnoisy.distributed.world import join_world
 from fastnoisy.errors import FastnoisyError
-from fastnoisy.files import write_json
 from fastnoisy.loading.cache import CachedDecoder
 from fastnoisy.loading.crashes import watched
 from fastnoisy.loading.loader import choose_decoder
-from fastnoisy.locks import exclusive
 from fastnoisy.methods import find_method
 from fastnoisy.settings import resolve
 from fastnoisy.shards.dataset import Dataset
 from fastnoisy.shards.versions import read_history
-from fastnoisy.training.decoding import CPU_DECODER, choose_for_run, should_cache
+from fastnoisy.storage.files import write_json
+from fastnoisy.storage.locks import exclusive
+from fastnoisy.storage.urls import PathLike
+from fastnoisy.training.decoder_choice import CPU_DECODER, choose_for_run, should_cache
 from fastnoisy.training.engines import choose_engine
 from fastnoisy.training.evaluation import headline_samples, label_kind
 from fastnoisy.training.hardware import accelerate
@@ -31,7 +32,6 @@ from fastnoisy.training.scoring import Exam
 from fastnoisy.training.splits import Splits, choose_splits
 from fastnoisy.training.trained import Trained, build_evaluator, build_method
 from fastnoisy.training.trainer import Trainer
-from fastnoisy.urls import PathLike
 
 
 def train(data: PathLike, run: PathLike, *, recipe: PathLike | None = None, **options: Any) -> dict[str, Any]:
@@ -40,61 +40,59 @@ def train(data: PathLike, run: PathLike, *, recipe: PathLike | None = None, **op
     The options are the fields of `fastnoisy.settings.Settings`, and override the recipe. Under torchrun, every rank
     makes this call.
     """
-    settings, folder, cluster = resolve(recipe, options), RunFolder(run), join_cluster()
-    resumes = cluster.on_main(lambda: bool(folder.checkpoints()))
-    run_version = cluster.on_main(lambda: folder.read_record()["format_version"]) if resumes else FORMAT_VERSION
+    settings, folder, world = resolve(recipe, options), RunFolder(run), join_world()
+    resumes = world.on_main(lambda: bool(folder.checkpoints()))
+    run_version = world.on_main(lambda: folder.read_record()["format_version"]) if resumes else FORMAT_VERSION
     version = settings.label_version
     keeps_labels = version is None and resumes
     if keeps_labels:  # a correction made meanwhile must not end the run
-        version = cluster.on_main(lambda: folder.read_record()["settings"].label_version or 0)
+        version = world.on_main(lambda: folder.read_record()["settings"].label_version or 0)
     if settings.batch_size is None and resumes:  # nor must other hardware
-        settings = replace(settings, batch_size=cluster.on_main(lambda: folder.read_record()["settings"].batch_size))
+        settings = replace(settings, batch_size=world.on_main(lambda: folder.read_record()["settings"].batch_size))
     dataset = Dataset(data, version)
     order = settings.order if settings.order != "auto" else "shards" if dataset.is_remote else "global"
     settings = replace(settings, order=order, label_version=dataset.label_version)
-    if len(set(cluster.collect(dataset.fingerprint))) > 1:
+    if len(set(world.collect(dataset.fingerprint))) > 1:
         raise FastnoisyError(f"The ranks see different data sets at {dataset.folder}. Give every node the same copy.")
     kind, splits = find_method(settings.method), choose_splits(dataset, settings, run_version)
     labels = splits.training_labels(dataset)
     labels = labels if kind.uses_verified else labels.without_verified()
     kind.check(labels, len(dataset.classes))
-    engine_kind = choose_engine(settings.engine, cluster)
+    engine_kind = choose_engine(settings.engine, world)
     if settings.wandb and find_spec("wandb") is None:
         raise FastnoisyError("--wandb needs the wandb package. Install fastnoisy's `wandb` extra.")
 
     torch.manual_seed(settings.seed % 2**63)
     pretrained = settings.pretrained and not resumes
-    method = build_method(settings, len(dataset.classes), cluster, pretrained=pretrained, samples=len(splits.train))
+    method = build_method(settings, len(dataset.classes), world, pretrained=pretrained, samples=len(splits.train))
     settings = method.settings
     if settings.loader != "auto":
-        choose_decoder(settings.loader, cluster.device)  # refuses before anything is written
+        choose_decoder(settings.loader, world.device)  # refuses before anything is written
     used_ids = np.union1d(splits.train, splits.val)
-    cached = should_cache(method, dataset, used_ids, cluster)
-    acceleration = accelerate(method, settings, cluster, engine_kind.name, len(splits.train))
+    cached = should_cache(method, dataset, used_ids, world)
+    acceleration = accelerate(method, settings, world, engine_kind.name, len(splits.train))
 
     with ExitStack() as stack:
         holds: list[Callable[[], None]] = []
-        cluster.on_main(lambda: holds.append(stack.enter_context(exclusive(folder.path))))
-        record = cluster.on_main(lambda: folder.claim(settings, dataset, splits))
+        world.on_main(lambda: holds.append(stack.enter_context(exclusive(folder.path))))
+        record = world.on_main(lambda: folder.claim(settings, dataset, splits))
         if keeps_labels:
-            cluster.on_main(lambda: _check_newer_labels(folder, dataset))
-        val = np.setdiff1d(splits.val, cluster.on_main(lambda: _leaked(folder, record, dataset, splits))).astype(
-            np.int64
-        )
-        decoder, trials = choose_for_run(settings, dataset, used_ids, cached, record, cluster)
+            world.on_main(lambda: _check_newer_labels(folder, dataset))
+        val = np.setdiff1d(splits.val, world.on_main(lambda: _leaked(folder, record, dataset, splits))).astype(np.int64)
+        decoder, trials = choose_for_run(settings, dataset, used_ids, cached, record, world)
         if trials != record["decoder_trials"]:
-            cluster.on_main(lambda: write_json(folder.record, record | {"decoder_trials": trials}))
+            world.on_main(lambda: write_json(folder.record, record | {"decoder_trials": trials}))
         if settings.loader == "auto" and decoder != CPU_DECODER:
-            stack.enter_context(watched(record["id"], cluster.rank, decoder))
-        evaluator = build_evaluator(method, dataset, cluster, decoder)
+            stack.enter_context(watched(record["id"], world.rank, decoder))
+        evaluator = build_evaluator(method, dataset, world, decoder)
         if cached:
-            evaluator.loader.decoder = CachedDecoder(evaluator.loader.decoder, dataset, used_ids, cluster)
-        engine = stack.enter_context(closing(engine_kind(method.module, settings, cluster)))
+            evaluator.loader.decoder = CachedDecoder(evaluator.loader.decoder, dataset, used_ids, world)
+        engine = stack.enter_context(closing(engine_kind(method.module, settings, world)))
         used = {"given": len(labels.with_given()), "verified": len(labels.with_verified())}
         val_labels = label_kind(dataset.labels, val[headline_samples(dataset, val)[0]])
         say(
             f"Training {settings.model} with {settings.method} on {used['given']} given and "
-            f"{used['verified']} verified labels: {cluster.size} x {cluster.device.type}, {engine.name} engine, "
+            f"{used['verified']} verified labels: {world.size} x {world.device.type}, {engine.name} engine, "
             f"{decoder} decoder{', cached' if cached else ''}, batch size {settings.batch_size}."
         )
         if reviewed := int(labels.reviewed.sum()):
@@ -121,15 +119,15 @@ def train(data: PathLike, run: PathLike, *, recipe: PathLike | None = None, **op
             "labels_used": used,
             "label_version": dataset.label_version,
             "val": {"samples": len(val), "labels": val_labels, "held_out_of_train": splits.held_out},
-            "ranks": cluster.size,
-            "device": cluster.device.type,
+            "ranks": world.size,
+            "device": world.device.type,
             "engine": engine.name,
             "loader": evaluator.loader.decoder.name,
             "cached": isinstance(evaluator.loader.decoder, CachedDecoder),
             "decoder_trials": trials,
             **asdict(acceleration),
         }
-        cluster.on_main(lambda: write_json(folder.summary, summary))
+        world.on_main(lambda: write_json(folder.summary, summary))
     return summary
 
 

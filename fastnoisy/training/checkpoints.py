@@ -15,9 +15,9 @@ from safetensors.torch import save_file
 
 from fastnoisy.console import say
 from fastnoisy.errors import FastnoisyError
-from fastnoisy.files import atomic, local_copy
+from fastnoisy.storage.files import atomic, local_copy
+from fastnoisy.storage.urls import Place
 from fastnoisy.training.run_folder import RunFolder
-from fastnoisy.urls import Place
 
 State = Mapping[str, torch.Tensor]
 _KEYS_SHOWN = 5

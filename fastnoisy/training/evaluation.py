@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from fastnoisy.cluster import Cluster
+from fastnoisy.distributed.world import World
 from fastnoisy.loading.loader import Loader
 from fastnoisy.loading.order import evaluation_plans
 from fastnoisy.methods.base import Method
@@ -37,23 +37,23 @@ class Evaluator:
     method: Method
     dataset: Dataset
     loader: Loader
-    cluster: Cluster
+    world: World
 
     def _outputs(
         self, network: Network, ids: np.ndarray, size: int
     ) -> Iterator[tuple[torch.Tensor, torch.Tensor, torch.Tensor]]:
         """Yield this rank's outputs, with each row's place in the sorted `ids` and its weight of 0 or 1."""
         self.method.module.eval()
-        known = torch.from_numpy(ids).to(self.cluster.device)
-        for batch in self.loader.batches(evaluation_plans(self.dataset, ids, self.method.settings, size, self.cluster)):
+        known = torch.from_numpy(ids).to(self.world.device)
+        for batch in self.loader.batches(evaluation_plans(self.dataset, ids, self.method.settings, size, self.world)):
             yield network(batch.images), torch.searchsorted(known, batch.ids), batch.weights
 
     @torch.no_grad()
     def _collect(self, network: Network, width: int, ids: np.ndarray, size: int) -> torch.Tensor:
-        out = torch.zeros(len(ids), width, device=self.cluster.device)
+        out = torch.zeros(len(ids), width, device=self.world.device)
         for values, places, weights in self._outputs(network, ids, size):
             out.index_add_(0, places, values * weights[:, None])
-        return self.cluster.sum(out)
+        return self.world.sum(out)
 
     def _classifier(self) -> Network:
         return classifier_pass(self.method.module, self.loader.decoder.pixels.dtype)
@@ -74,12 +74,12 @@ class Evaluator:
         headline, other = headline_samples(self.dataset, ids)
         named = label_kind(labels, ids[headline])
         with_label = self.method.reads_given_label and named == "verified" and (given[headline] != ABSENT).any()
-        readable = torch.from_numpy(given.clip(min=0)).to(self.cluster.device)
-        predictions = torch.zeros(2, len(ids), dtype=torch.long, device=self.cluster.device)
+        readable = torch.from_numpy(given.clip(min=0)).to(self.world.device)
+        predictions = torch.zeros(2, len(ids), dtype=torch.long, device=self.world.device)
         for logits, places, weights in self._outputs(self._classifier(), ids, size):
             corrected = self.method.predict_with_label(logits, readable[places]) if with_label else logits
             predictions.index_add_(1, places, torch.stack([logits.argmax(1), corrected.argmax(1)]) * weights.long())
-        predicted = self.cluster.sum(predictions).cpu().numpy()
+        predicted = self.world.sum(predictions).cpu().numpy()
         beside = {}
         if other.any():
             beside["other"] = _accuracy((predicted[0] == truth)[other]) | {"labels": label_kind(labels, ids[other])}

@@ -7,7 +7,7 @@ import sys
 
 import torch
 
-from fastnoisy.cluster import Cluster
+from fastnoisy.distributed.world import World
 from fastnoisy.errors import FastnoisyError
 from fastnoisy.kernels.dispatch import use_triton
 from fastnoisy.methods.base import Method
@@ -37,10 +37,10 @@ def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
     return torch.bfloat16 if precision == "bf16" else torch.float32
 
 
-def accelerate(method: Method, settings: Settings, cluster: Cluster, engine: str, samples: int) -> Acceleration:
+def accelerate(method: Method, settings: Settings, world: World, engine: str, samples: int) -> Acceleration:
     """Switch on what was asked for, and what pays back its start-up in this run."""
-    device, backbone = cluster.device, method.module.backbone
-    on_gpu, images = device.type == "cuda", samples * settings.epochs / cluster.size
+    device, backbone = world.device, method.module.backbone
+    on_gpu, images = device.type == "cuda", samples * settings.epochs / world.size
     # ZeRO-3 gathers a layer's weights in hooks around that layer's own forward, which none of the three runs.
     gathers = engine == "deepspeed" and settings.zero_stage == 3
     if gathers and "on" in (settings.compile, settings.cuda_graphs):
@@ -58,7 +58,7 @@ def accelerate(method: Method, settings: Settings, cluster: Cluster, engine: str
     can_compile = on_gpu and not (fused or gathers or settings.cuda_graphs == "on")
     compiled = _switch(settings.compile, can_compile and images >= COMPILE_PAYS_FROM)
     graphed = _switch(settings.cuda_graphs, fused and on_gpu)  # Python launches them slower than the GPU runs them
-    can_replay = on_gpu and not compiled and cluster.size == 1 and engine == "torch" and _has_small_fixed_step(method)
+    can_replay = on_gpu and not compiled and world.size == 1 and engine == "torch" and _has_small_fixed_step(method)
     replayed = can_replay and _switch(settings.cuda_graphs, samples / settings.global_batch >= REPLAY_PAYS_FROM)
 
     for each in method.module.backbones():

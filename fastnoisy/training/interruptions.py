@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from fastnoisy.cluster import Cluster
+from fastnoisy.distributed.world import World
 
 _SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
 
@@ -14,8 +14,8 @@ _SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
 class Interruptions:
     """A vote starts after one step and is read after the next, so that no rank waits for it."""
 
-    def __init__(self, cluster: Cluster, interval: float) -> None:
-        self._cluster, self._interval, self._signal = cluster, interval, 0
+    def __init__(self, world: World, interval: float) -> None:
+        self._world, self._interval, self._signal = world, interval, 0
         self._due = time.monotonic() + interval
         self._vote: Callable[[], list[int]] | None = None
 
@@ -37,7 +37,7 @@ class Interruptions:
         number, is_due = self._vote() if self._vote else (0, 0)
         self._vote = None
         if not (number or is_due):
-            self._vote = self._cluster.vote([self._signal, time.monotonic() >= self._due])
+            self._vote = self._world.vote([self._signal, time.monotonic() >= self._due])
         return number, bool(is_due)
 
     def after_checkpoint(self) -> int:
@@ -45,4 +45,4 @@ class Interruptions:
         if self._vote:
             self._vote()
         self._due, self._vote = time.monotonic() + self._interval, None
-        return self._cluster.vote([self._signal])()[0]
+        return self._world.vote([self._signal])()[0]

@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 
-from fastnoisy.cluster import Cluster
+from fastnoisy.distributed.world import World
 from fastnoisy.errors import FastnoisyError
 from fastnoisy.settings import Settings
+from fastnoisy.storage.urls import Url
 from fastnoisy.training.checkpoints import Position
 from fastnoisy.training.run_folder import RunFolder
-from fastnoisy.urls import Url
 
 
 class LossMeter:
@@ -30,9 +30,9 @@ class LossMeter:
             self._names, self.sums = list(terms), torch.zeros_like(values)
         self.sums.add_(values)
 
-    def take(self, cluster: Cluster, batches: float) -> dict[str, float]:
+    def take(self, world: World, batches: float) -> dict[str, float]:
         """Return the means over all ranks since the last call, which covers so many full batches."""
-        means = cluster.sum(self.sums) / (cluster.size * batches)
+        means = world.sum(self.sums) / (world.size * batches)
         self.sums.zero_()
         return dict(zip(self._names, means.tolist(), strict=True))
 

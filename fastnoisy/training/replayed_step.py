@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
-from fastnoisy.batches import Batch
 from fastnoisy.console import say
+from fastnoisy.loading.batches import Batch
 from fastnoisy.methods.base import Method
 from fastnoisy.training.capture import NotReplayableError, capture
 from fastnoisy.training.engines.base import Engine
@@ -31,7 +31,7 @@ class ReplayedStep(Step):
         self, method: Method, engine: Engine, meter: LossMeter, side_models: Mapping[str, ReplicatedModel]
     ) -> None:
         super().__init__(method, engine, meter)
-        self._side_models, self._device = side_models, engine.cluster.device
+        self._side_models, self._device = side_models, engine.world.device
         self._replay: Callable[[], None] | None = None
         self._is_checked = False
         self._inputs: list[Batch] = []

@@ -6,13 +6,13 @@ from dataclasses import asdict
 from typing import Any
 
 from fastnoisy.errors import FastnoisyError
-from fastnoisy.files import entries, read_json, write_json
-from fastnoisy.ownership import Output, peek, peek_json
 from fastnoisy.settings import Settings, defining, flatten, validate
 from fastnoisy.shards.dataset import Dataset
+from fastnoisy.storage.files import entries, read_json, write_json
+from fastnoisy.storage.ownership import Output, peek, peek_json
+from fastnoisy.storage.urls import PathLike, Place, locate
 from fastnoisy.training.seen import Divided, Recorded, grouping_of
 from fastnoisy.training.splits import Splits
-from fastnoisy.urls import PathLike, Place, locate
 
 FORMAT = "fastnoisy-run"
 FORMAT_VERSION = 3

@@ -2,7 +2,7 @@
 
 import torch
 
-from fastnoisy.cluster import Cluster
+from fastnoisy.distributed.world import World
 from fastnoisy.methods.base import Method
 from fastnoisy.training.checkpoints import State, copied, prefixed, section
 from fastnoisy.training.engines.base import Engine
@@ -14,8 +14,8 @@ EXTRAS = "extras."
 class RunState:
     """Every rank must make the same calls."""
 
-    def __init__(self, method: Method, engine: Engine, cluster: Cluster) -> None:
-        self._method, self._engine, self._cluster = method, engine, cluster
+    def __init__(self, method: Method, engine: Engine, world: World) -> None:
+        self._method, self._engine, self._world = method, engine, world
         self.side_models: dict[str, ReplicatedModel] = {}
         self.kept: dict[str, State] = {}
 
@@ -35,9 +35,9 @@ class RunState:
 
     def gather(self, *, within_epoch: bool, with_moments: bool) -> dict[str, torch.Tensor]:
         weights, statistics, state = self.weights(), self.statistics(), {}
-        if within_epoch and self._cluster.size > 1 and statistics:
+        if within_epoch and self._world.size > 1 and statistics:
             # Each rank's own are kept too, so that a checkpoint's moment leaves no trace in the run.
-            ranks = self._cluster.gather(torch.cat([buffer.flatten() for buffer in statistics.values()])[None])
+            ranks = self._world.gather(torch.cat([buffer.flatten() for buffer in statistics.values()])[None])
             weights |= self._unflatten(ranks.mean(0))
             state["statistics_by_rank"] = ranks
         state |= prefixed("weights/", weights) | prefixed("method/", self._method.state.state_dict())
@@ -50,8 +50,8 @@ class RunState:
 
     def load(self, state: State, step: int) -> None:
         self.load_weights(section("weights/", state))
-        if len(state.get("statistics_by_rank", ())) == self._cluster.size:
-            own = self._unflatten(state["statistics_by_rank"][self._cluster.rank])
+        if len(state.get("statistics_by_rank", ())) == self._world.size:
+            own = self._unflatten(state["statistics_by_rank"][self._world.rank])
             for name, buffer in self.statistics().items():
                 buffer.copy_(own[name])
         if step:

@@ -11,10 +11,10 @@ from fastnoisy.shards.dataset import Dataset
 from fastnoisy.shards.format import ABSENT, MANIFEST, SPLITS
 from fastnoisy.shards.labels import Labels
 from fastnoisy.shards.versions import read_history
+from fastnoisy.storage.urls import PathLike, locate
 from fastnoisy.training.run_folder import RunFolder
 from fastnoisy.training.seen import Divided, SeenImages
 from fastnoisy.training.splits import choose_splits
-from fastnoisy.urls import PathLike, locate
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,7 @@ class Exam:
         return Selection(known, labels, left_out, is_training_accuracy)
 
     def labels(self, ids: np.ndarray) -> Labels:
-        """Return the labels of `ids` in the run's class numbers, matched by name. A sample of another class has none."""
+        """Return the labels of `ids` in the run's class numbers, matched by name. Other classes become ABSENT."""
         numbers = {unicodedata.normalize("NFC", name): number for number, name in enumerate(self._record["classes"])}
         numbers |= {name: number for number, name in enumerate(self._record["classes"])}
         found = [

@@ -10,12 +10,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from fastnoisy.errors import FastnoisyError
-from fastnoisy.files import local_copy
 from fastnoisy.shards.dataset import Dataset
 from fastnoisy.shards.fingerprints import Matcher
 from fastnoisy.shards.format import INDEX_SCHEMA, fingerprint_column, fingerprint_rows
+from fastnoisy.storage.files import local_copy
+from fastnoisy.storage.urls import Place
 from fastnoisy.training.splits import Splits
-from fastnoisy.urls import Place
 
 _SCHEMA = pa.schema([INDEX_SCHEMA.field("digest"), INDEX_SCHEMA.field("fingerprint"), ("trained", pa.bool_())])
 

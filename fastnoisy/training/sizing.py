@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from fastnoisy.cluster import Cluster
+from fastnoisy.distributed.world import World
 from fastnoisy.models.backbone import Backbone
 from fastnoisy.settings import BASE_BATCH, Settings
 from fastnoisy.training.hardware import compute_dtype
@@ -61,12 +61,12 @@ def step_footprint(backbone: Backbone, settings: Settings, device: torch.device)
     return Footprint(2 * one.fixed, round(one.each_image * (1 + max(settings.clean_ratio, 1)) / settings.accumulation))
 
 
-def default_batch_size(backbone: Backbone, settings: Settings, cluster: Cluster, samples: int) -> int:
+def default_batch_size(backbone: Backbone, settings: Settings, world: World, samples: int) -> int:
     """Return the same size on every rank: the one that the smallest GPU allows."""
-    if cluster.device.type != "cuda":
+    if world.device.type != "cuda":
         return BASE_BATCH
-    step, free = step_footprint(backbone, settings, cluster.device), torch.cuda.mem_get_info(cluster.device)[0]
-    return min(cluster.collect(lambda: gpu_batch_size(step, free, cluster.size, samples)))
+    step, free = step_footprint(backbone, settings, world.device), torch.cuda.mem_get_info(world.device)[0]
+    return min(world.collect(lambda: gpu_batch_size(step, free, world.size, samples)))
 
 
 def gpu_batch_size(step: Footprint, memory: int, ranks: int, samples: int) -> int:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from fastnoisy.errors import FastnoisyError
-from fastnoisy.hashing import stratified
+from fastnoisy.randomness import stratified
 from fastnoisy.settings import Settings
 from fastnoisy.shards.dataset import Dataset
 from fastnoisy.shards.format import ABSENT, TRAIN

@@ -5,7 +5,7 @@ from functools import partial
 
 import torch
 
-from fastnoisy.batches import Batch
+from fastnoisy.loading.batches import Batch
 from fastnoisy.methods.base import Method, Tensors
 from fastnoisy.training.engines.base import Engine
 from fastnoisy.training.metrics import LossMeter

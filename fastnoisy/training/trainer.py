@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from fastnoisy.batches import Batch, Stream
 from fastnoisy.console import progress_bar, say
 from fastnoisy.errors import FastnoisyError, PreemptedError
-from fastnoisy.hashing import hash_ids
+from fastnoisy.loading.batches import Batch, Stream
 from fastnoisy.loading.order import draws_before, steps_in_epoch, training_plans
 from fastnoisy.methods.base import Stage
+from fastnoisy.randomness import hash_ids
 from fastnoisy.training import checkpoints
 from fastnoisy.training.checkpoints import CheckpointWriter, Position, copied
 from fastnoisy.training.engines.base import Engine
@@ -38,23 +38,24 @@ class Trainer:
         self, evaluator: Evaluator, engine: Engine, val: np.ndarray, folder: RunFolder, check_hold: Callable[[], None]
     ) -> None:
         self.evaluator, self.engine, self.val, self.folder = evaluator, engine, val, folder
-        self.method, self.cluster, self.device = evaluator.method, evaluator.cluster, evaluator.cluster.device
+        self.method, self.world, self.device = evaluator.method, evaluator.world, evaluator.world.device
+        self.cluster = self.world
         self.settings, self.position = self.method.settings, Position()
         self._state, self._meter, self._check_hold = (
-            RunState(self.method, engine, self.cluster),
+            RunState(self.method, engine, self.world),
             LossMeter(),
             check_hold,
         )
         self._passes = ReplayedStep(self.method, engine, self._meter, self._state.side_models)
         self._writer = CheckpointWriter(folder, self.settings.keep_checkpoints, self._before_writing)
-        self._interruptions = Interruptions(self.cluster, 60 * self.settings.checkpoint_minutes)
+        self._interruptions = Interruptions(self.world, 60 * self.settings.checkpoint_minutes)
         self._log: MetricsLog | None = None
         self._news: dict[str, Any] = {}
         """What the next line of the log has to add."""
         self._time_zero = 0.0
 
     def side_model(self, name: str, lr: float) -> ReplicatedModel:
-        self._state.side_models[name] = ReplicatedModel(self.method.extras[name], lr, self.cluster)
+        self._state.side_models[name] = ReplicatedModel(self.method.extras[name], lr, self.world)
         return self._state.side_models[name]
 
     def logits(self, ids: np.ndarray) -> torch.Tensor:
@@ -79,7 +80,7 @@ class Trainer:
             say(f"{self.folder.path} has already finished its {len(schedule)} epochs.")
             return position
         self._time_zero = time.perf_counter() - position.seconds
-        self._log = MetricsLog(self.folder, position, self.settings) if self.cluster.is_main else None
+        self._log = MetricsLog(self.folder, position, self.settings) if self.world.is_main else None
         with closing(self._log) if self._log else nullcontext(), self._interruptions.listening():
             if position.step or position.epoch:
                 say(f"Resuming in epoch {position.epoch + 1}, after step {position.step}.")
@@ -106,7 +107,7 @@ class Trainer:
         line = self._train(stage, number, epochs)
         train_seconds = time.perf_counter() - started
 
-        self.cluster.average(list(self._state.statistics().values()))
+        self.world.average(list(self._state.statistics().values()))
         self._seed("epoch")
         self.method.end_epoch(position.epoch, self)
         dataset = self.evaluator.dataset
@@ -140,7 +141,7 @@ class Trainer:
             return {}
         steps, first = steps_in_epoch(streams), position.step_in_epoch
         dataset, backbones = self.evaluator.dataset, len(self.method.module.backbones())
-        plans = training_plans(dataset, streams, settings, position.epoch, position.image_size, self.cluster, first)
+        plans = training_plans(dataset, streams, settings, position.epoch, position.image_size, self.world, first)
         batches = loader.batches(plans)
         self.method.module.train()
         self._passes.start_epoch()
@@ -175,7 +176,7 @@ class Trainer:
 
     def _seed(self, purpose: str) -> None:
         """Make the random state a function of the step, so that no checkpoint needs to hold a generator."""
-        seed = int(hash_ids(np.array([self.cluster.rank]), self.settings.seed, self.position.step, purpose)[0])
+        seed = int(hash_ids(np.array([self.world.rank]), self.settings.seed, self.position.step, purpose)[0])
         torch.default_generator.manual_seed(seed)
         if self.device.type == "cuda":
             torch.cuda.manual_seed(seed)
@@ -190,7 +191,7 @@ class Trainer:
 
     def _losses(self, main: Stream, first_step: int, last_step: int) -> dict[str, float]:
         samples = draws_before(main, last_step) - draws_before(main, first_step)
-        losses = self._meter.take(self.cluster, samples / main.batch_size)
+        losses = self._meter.take(self.world, samples / main.batch_size)
         if not all(map(math.isfinite, losses.values())):
             raise self._diverged("the loss")
         return losses
@@ -215,11 +216,11 @@ class Trainer:
         if not torch.stack([peak.to(self.device) for peak in torch._foreach_norm(live, math.inf)]).isfinite().all():
             raise self._diverged("a weight")
         position.seconds = started - self._time_zero
-        if self.cluster.is_main:
+        if self.world.is_main:
             self._writer.save(state, position)
         position.stall_seconds += time.perf_counter() - started
         if (number := self._interruptions.after_checkpoint()) and not is_last:
-            self.cluster.on_main(self._writer.wait)
+            self.world.on_main(self._writer.wait)
             name = signal.Signals(number).name
             raise PreemptedError(
                 f"Stopped by {name}, and saved at step {position.step}. The same command resumes.", number
@@ -231,12 +232,12 @@ class Trainer:
             self._log.persist()
 
     def _resume(self) -> Position:
-        if (name := self.cluster.on_main(lambda: checkpoints.newest_whole(self.folder))) is None:
+        if (name := self.world.on_main(lambda: checkpoints.newest_whole(self.folder))) is None:
             return self.position
         if not (path := self.folder.path / name).is_file():
-            raise FastnoisyError(f"Rank {self.cluster.rank} cannot see {path}. Put RUN on shared storage, or at a URL.")
+            raise FastnoisyError(f"Rank {self.world.rank} cannot see {path}. Put RUN on shared storage, or at a URL.")
         state, self.position = checkpoints.read(path)
         checkpoints.check_fit(path, checkpoints.section("weights/", state), self._state.weights())
         self._state.load(state, self.position.step)
-        self.cluster.on_main(lambda: checkpoints.publish_weights(self.folder, state, self.position))
+        self.world.on_main(lambda: checkpoints.publish_weights(self.folder, state, self.position))
         return self.position

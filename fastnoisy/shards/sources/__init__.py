@@ -19,7 +19,7 @@ from fastnoisy.shards.sources import (
     webvision,
 )
 from fastnoisy.shards.sources.listing import Columns, Listing, refuse_columns
-from fastnoisy.urls import Place, locate
+from fastnoisy.storage.urls import Place, locate
 
 MAX_TARS = 1_000_000
 _LAYOUTS = (clothing1m, webvision, controlled_web_labels, food101n, mnist, cifar, animal10n)

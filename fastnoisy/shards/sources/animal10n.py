@@ -2,11 +2,11 @@
 
 import re
 
-from fastnoisy.files import entries
 from fastnoisy.shards.sources.listing import Columns, Listing, Row, build_listing, refuse_columns
 from fastnoisy.shards.sources.origins import Files
 from fastnoisy.shards.sources.walking import find_images
-from fastnoisy.urls import Place
+from fastnoisy.storage.files import entries
+from fastnoisy.storage.urls import Place
 
 CLASSES = ["cat", "lynx", "wolf", "coyote", "cheetah", "jaguar", "chimpanzee", "orangutan", "hamster", "guinea pig"]
 

@@ -6,9 +6,9 @@ from contextlib import contextmanager
 from typing import BinaryIO, NamedTuple
 
 from fastnoisy.errors import FastnoisyError
-from fastnoisy.files import local_copy
 from fastnoisy.shards.sources.listing import is_clutter
-from fastnoisy.urls import Place
+from fastnoisy.storage.files import local_copy
+from fastnoisy.storage.urls import Place
 
 _COMPRESSED = (b"\x1f\x8b", b"BZh9", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd")
 

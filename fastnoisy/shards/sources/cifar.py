@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastnoisy.errors import FastnoisyError, unknown
-from fastnoisy.files import entries
 from fastnoisy.shards.sources import lists
 from fastnoisy.shards.sources.listing import Columns, Listing, Row, build_listing
 from fastnoisy.shards.sources.origins import Arrays
-from fastnoisy.urls import Place
+from fastnoisy.storage.files import entries
+from fastnoisy.storage.urls import Place
 
 
 class _Edition(NamedTuple):

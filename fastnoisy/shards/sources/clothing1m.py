@@ -2,14 +2,14 @@
 
 import numpy as np
 
+from fastnoisy.distributed.workers import in_processes
 from fastnoisy.errors import FastnoisyError
-from fastnoisy.files import entries
-from fastnoisy.processes import in_processes
 from fastnoisy.shards.sources import lists
 from fastnoisy.shards.sources.archives import list_archive
 from fastnoisy.shards.sources.listing import Columns, Listing, Row, build_listing, is_clutter, refuse_columns
 from fastnoisy.shards.sources.origins import NOWHERE, Files
-from fastnoisy.urls import Place
+from fastnoisy.storage.files import entries
+from fastnoisy.storage.urls import Place
 
 _CLASSES = "category_names_eng.txt"
 _GIVEN = "noisy_label_kv.txt"

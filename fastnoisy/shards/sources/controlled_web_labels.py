@@ -3,12 +3,12 @@
 import posixpath
 
 from fastnoisy.errors import FastnoisyError, unknown
-from fastnoisy.files import entries
 from fastnoisy.shards.sources import lists
 from fastnoisy.shards.sources.listing import Columns, Listing, Row, build_listing, refuse_columns
 from fastnoisy.shards.sources.origins import Files
 from fastnoisy.shards.sources.walking import find_images
-from fastnoisy.urls import Place
+from fastnoisy.storage.files import entries
+from fastnoisy.storage.urls import Place
 
 _CLEAN = "clean_validation"
 

@@ -4,12 +4,12 @@ import unicodedata
 from collections import defaultdict
 
 from fastnoisy.errors import FastnoisyError
-from fastnoisy.files import entries
 from fastnoisy.shards.format import SPLITS
 from fastnoisy.shards.sources.listing import SPLIT_NAMES, Listing, Row, build_listing
 from fastnoisy.shards.sources.origins import Files
 from fastnoisy.shards.sources.walking import find_images
-from fastnoisy.urls import Place
+from fastnoisy.storage.files import entries
+from fastnoisy.storage.urls import Place
 
 
 def read(source: Place) -> Listing:

@@ -1,10 +1,10 @@
 """Food-101N: a list of `class/name`, and lists that say of some whether the class is right."""
 
-from fastnoisy.files import entries
 from fastnoisy.shards.sources import lists
 from fastnoisy.shards.sources.listing import Columns, Listing, Row, build_listing, refuse_columns
 from fastnoisy.shards.sources.origins import Files
-from fastnoisy.urls import Place
+from fastnoisy.storage.files import entries
+from fastnoisy.storage.urls import Place
 
 _HEADER = "class_name"
 

@@ -14,7 +14,7 @@ import pyarrow as pa
 from fastnoisy.errors import FastnoisyError, unknown
 from fastnoisy.shards.format import ABSENT, MAX_CLASSES, SPLITS
 from fastnoisy.shards.sources.origins import NOWHERE, Origin
-from fastnoisy.urls import Place
+from fastnoisy.storage.urls import Place
 
 SPLIT_NAMES = {
     **dict.fromkeys(("train", "training"), "train"),

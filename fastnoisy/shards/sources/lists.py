@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 
 from fastnoisy.errors import FastnoisyError
-from fastnoisy.records import open_text
 from fastnoisy.shards.format import MAX_CLASSES
 from fastnoisy.shards.sources.listing import Row, without_repeats
-from fastnoisy.urls import Place
+from fastnoisy.storage.table_reading import open_text
+from fastnoisy.storage.urls import Place
 
 
 def lines(path: Place) -> Iterator[tuple[int, str]]:

@@ -7,10 +7,10 @@ import zlib
 import numpy as np
 
 from fastnoisy.errors import FastnoisyError
-from fastnoisy.files import entries
 from fastnoisy.shards.sources.listing import Columns, Listing, Row, build_listing, refuse_columns
 from fastnoisy.shards.sources.origins import Arrays
-from fastnoisy.urls import Place
+from fastnoisy.storage.files import entries
+from fastnoisy.storage.urls import Place
 
 
 def read(source: Place, columns: Columns, workers: int) -> Listing | None:

@@ -14,7 +14,7 @@ from PIL import Image
 
 from fastnoisy.errors import FastnoisyError
 from fastnoisy.shards.images import MAX_FILE_BYTES, UnusableImageError
-from fastnoisy.urls import Place, Url
+from fastnoisy.storage.urls import Place, Url
 
 NOWHERE = -1
 """The place of an image that is a file of its own."""

@@ -4,7 +4,7 @@ import json
 from collections.abc import Collection
 
 from fastnoisy.shards.format import MANIFEST, UNFINISHED
-from fastnoisy.urls import Place
+from fastnoisy.storage.urls import Place
 
 RECORDS = (MANIFEST, "run.json", "audit.json", "config.json")
 """Of a data set, a run, an audit and an export."""

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from functools import partial
 
 from fastnoisy.errors import FastnoisyError, unknown
-from fastnoisy.records import column_name, read_records
 from fastnoisy.shards.sources.listing import (
     Columns,
     Listing,
@@ -17,7 +16,8 @@ from fastnoisy.shards.sources.listing import (
     without_repeats,
 )
 from fastnoisy.shards.sources.origins import Files
-from fastnoisy.urls import Place
+from fastnoisy.storage.table_reading import column_name, read_records
+from fastnoisy.storage.urls import Place
 
 _MISSING_MARKERS = {"na", "n/a", "#n/a", "nan", "null", "none", "<na>", "\\n", "-", "?"}
 

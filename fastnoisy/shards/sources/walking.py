@@ -10,7 +10,7 @@ from pathlib import Path
 from fastnoisy.console import say
 from fastnoisy.shards.sources.listing import is_clutter
 from fastnoisy.shards.sources.own_folders import is_own_folder
-from fastnoisy.urls import Place, Url
+from fastnoisy.storage.urls import Place, Url
 
 _DATA_EXTENSIONS = {".npy", ".parquet", ".jsonl", ".safetensors", ".onnx"}
 """What an unfinished job of ours may leave, and Python knows no type for."""

@@ -8,10 +8,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from fastnoisy.distributed.workers import in_processes
 from fastnoisy.errors import FastnoisyError, unknown
-from fastnoisy.files import entries, local_copy
-from fastnoisy.processes import in_processes
-from fastnoisy.records import cell_text, column_name, json_object
 from fastnoisy.shards.sources.archives import Archive, Member, open_archive
 from fastnoisy.shards.sources.listing import (
     SPLIT_NAMES,
@@ -26,7 +24,9 @@ from fastnoisy.shards.sources.listing import (
 from fastnoisy.shards.sources.origins import Files
 from fastnoisy.shards.sources.own_folders import is_own_folder
 from fastnoisy.shards.sources.table import label_fields, refuse_ambiguous
-from fastnoisy.urls import Place
+from fastnoisy.storage.files import entries, local_copy
+from fastnoisy.storage.table_reading import cell_text, column_name, json_object
+from fastnoisy.storage.urls import Place
 
 TAR_ENDINGS = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst")
 IMAGE_EXTENSIONS = {

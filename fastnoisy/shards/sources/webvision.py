@@ -1,10 +1,10 @@
 """WebVision: `path label` lists under info/, one for each search engine, and a verified val list."""
 
-from fastnoisy.files import entries
 from fastnoisy.shards.sources import lists
 from fastnoisy.shards.sources.listing import Columns, Listing, Row, build_listing, refuse_columns
 from fastnoisy.shards.sources.origins import Files
-from fastnoisy.urls import Place
+from fastnoisy.storage.files import entries
+from fastnoisy.storage.urls import Place
 
 
 def read(source: Place, columns: Columns, workers: int) -> Listing | None:

@@ -2,7 +2,7 @@
 
 from importlib.util import find_spec
 
-from fastnoisy.cluster import Cluster
+from fastnoisy.distributed.world import World
 from fastnoisy.errors import FastnoisyError
 from fastnoisy.training.engines.base import Engine
 from fastnoisy.training.engines.plain import TorchEngine
@@ -12,9 +12,9 @@ def has_deepspeed() -> bool:
     return find_spec("deepspeed") is not None
 
 
-def choose_engine(name: str, cluster: Cluster) -> type[Engine]:
+def choose_engine(name: str, world: World) -> type[Engine]:
     if name == "auto":
-        name = "deepspeed" if cluster.device.type == "cuda" and cluster.size > 1 and has_deepspeed() else "torch"
+        name = "deepspeed" if world.device.type == "cuda" and world.size > 1 and has_deepspeed() else "torch"
     if name == "torch":
         return TorchEngine
     if not has_deepspeed():

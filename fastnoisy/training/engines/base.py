@@ -7,8 +7,8 @@ from typing import ClassVar
 import torch
 from torch import nn
 
-from fastnoisy.batches import Batch
-from fastnoisy.cluster import Cluster
+from fastnoisy.distributed.world import World
+from fastnoisy.loading.batches import Batch
 from fastnoisy.settings import Settings
 from fastnoisy.training.engines.guard import Guard
 from fastnoisy.training.optimization import build_optimizer
@@ -20,10 +20,10 @@ LossOf = Callable[[tuple[torch.Tensor, ...]], torch.Tensor]
 class Engine(ABC):
     name: ClassVar[str]
 
-    def __init__(self, module: nn.Module, settings: Settings, cluster: Cluster) -> None:
-        self.module, self.settings, self.cluster = module, settings, cluster
+    def __init__(self, module: nn.Module, settings: Settings, world: World) -> None:
+        self.module, self.settings, self.world = module, settings, world
         self.optimizer = build_optimizer(module, settings)
-        self.guard = Guard(self.optimizer, cluster)
+        self.guard = Guard(self.optimizer, world)
 
     def set_rate(self, factor: float) -> None:
         for group in self.optimizer.param_groups:

@@ -2,14 +2,14 @@
 
 import torch
 
-from fastnoisy.cluster import Cluster
+from fastnoisy.distributed.world import World
 
 
 class Guard:
     """From the first such loss on any rank, the optimizer skips every update. The loop stops when it next logs."""
 
-    def __init__(self, optimizer: torch.optim.Optimizer, cluster: Cluster) -> None:
-        self._cluster, self.broken = cluster, torch.zeros((), device=cluster.device)
+    def __init__(self, optimizer: torch.optim.Optimizer, world: World) -> None:
+        self._world, self.broken = world, torch.zeros((), device=world.device)
         if optimizer.defaults.get("fused"):
             optimizer.found_inf = self.broken  # type: ignore[attr-defined]  # as GradScaler sets it
         else:
@@ -18,7 +18,7 @@ class Guard:
     def watch(self, loss: torch.Tensor, *, ends_step: bool = True) -> None:
         self.broken.add_(~loss.detach().isfinite())
         if ends_step:
-            self._cluster.sum(self.broken).clamp_(max=1)
+            self._world.sum(self.broken).clamp_(max=1)
 
     def _drop_gradients(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
         if self.broken:

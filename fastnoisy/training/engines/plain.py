@@ -5,8 +5,8 @@ from contextlib import nullcontext
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from fastnoisy.batches import Batch
-from fastnoisy.cluster import Cluster
+from fastnoisy.distributed.world import World
+from fastnoisy.loading.batches import Batch
 from fastnoisy.settings import Settings
 from fastnoisy.training.engines.base import Engine, LossOf, State
 from fastnoisy.training.optimization import read_moments, write_moments
@@ -15,10 +15,10 @@ from fastnoisy.training.optimization import read_moments, write_moments
 class TorchEngine(Engine):
     name = "torch"
 
-    def __init__(self, module: nn.Module, settings: Settings, cluster: Cluster) -> None:
-        super().__init__(module, settings, cluster)
+    def __init__(self, module: nn.Module, settings: Settings, world: World) -> None:
+        super().__init__(module, settings, world)
         self._ddp = None
-        if cluster.size > 1:
+        if world.size > 1:
             self._ddp = DistributedDataParallel(module, broadcast_buffers=False, gradient_as_bucket_view=True)
 
     def train_pass(self, batch: Batch, loss_of: LossOf, *, ends_step: bool) -> None:

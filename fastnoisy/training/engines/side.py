@@ -3,23 +3,23 @@
 import torch
 from torch import nn
 
-from fastnoisy.cluster import Cluster
+from fastnoisy.distributed.world import World
 from fastnoisy.training.engines.base import State
 from fastnoisy.training.engines.guard import Guard
 from fastnoisy.training.optimization import read_moments, write_moments
 
 
 class ReplicatedModel:
-    def __init__(self, module: nn.Module, lr: float, cluster: Cluster) -> None:
-        self._module, self._cluster = module, cluster
+    def __init__(self, module: nn.Module, lr: float, world: World) -> None:
+        self._module, self._world = module, world
         self._parameters = list(module.parameters())
         self.optimizer = torch.optim.Adam(self._parameters, lr, fused=True)
-        self.guard = Guard(self.optimizer, cluster)
+        self.guard = Guard(self.optimizer, world)
 
     def step(self, loss: torch.Tensor) -> None:
         self.guard.watch(loss)
         gradients = torch.autograd.grad(loss, self._parameters)
-        self._cluster.average(gradients)
+        self._world.average(gradients)
         for parameter, gradient in zip(self._parameters, gradients, strict=True):
             parameter.grad = gradient.contiguous()
         self.optimizer.step()

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from fastnoisy.batches import Batch
-from fastnoisy.cluster import Cluster, ensure_process_group
+from fastnoisy.distributed.world import World, ensure_process_group
+from fastnoisy.loading.batches import Batch
 from fastnoisy.settings import Settings
 from fastnoisy.training.engines import gloo
 from fastnoisy.training.engines.base import Engine, LossOf, State
@@ -33,10 +33,10 @@ _BUCKET = 6_000_000
 class ZeroEngine(Engine):
     name = "deepspeed"
 
-    def __init__(self, module: nn.Module, settings: Settings, cluster: Cluster) -> None:
-        super().__init__(module, settings, cluster)
-        ensure_process_group(cluster.device)
-        os.environ.setdefault("LOCAL_RANK", str(cluster.device.index or 0))
+    def __init__(self, module: nn.Module, settings: Settings, world: World) -> None:
+        super().__init__(module, settings, world)
+        ensure_process_group(world.device)
+        os.environ.setdefault("LOCAL_RANK", str(world.device.index or 0))
         # Mixed precision is the backbone's autocast, because DeepSpeed's own bf16 mode breaks BatchNorm.
         config = {
             "train_micro_batch_size_per_gpu": 1,
@@ -51,14 +51,14 @@ class ZeroEngine(Engine):
                 # Each slice of the gradient goes to its owner alone. By default all ranks get all of it.
                 "use_multi_rank_bucket_allreduce": False,
                 # At stages 1 and 2, overlapping waits for the whole device at each bucket, and the norm is read back.
-                "overlap_comm": settings.zero_stage == 3 and cluster.device.type == "cuda",
+                "overlap_comm": settings.zero_stage == 3 and world.device.type == "cuda",
                 "compute_grad_norm": settings.zero_stage == 3,
             },
         }
         with redirect_stdout(sys.stderr):
             self._engine: Any = deepspeed.initialize(model=module, optimizer=self.optimizer, config=config)[0]
         self._zero, self._parameters = self._engine.optimizer, dict(module.named_parameters())
-        if cluster.device.type == "cpu":
+        if world.device.type == "cpu":
             backend = deepspeed.comm.comm.cdb
             backend.reduce, backend.reduce_scatter_tensor = gloo.reduce, gloo.reduce_scatter
 
@@ -80,7 +80,7 @@ class ZeroEngine(Engine):
                 tensor.copy_(weights[name])
         for name, parameter in self._parameters.items():
             if self.settings.zero_stage < 3:
-                utils.safe_set_full_fp32_param(parameter, weights[name].to(self.cluster.device))
+                utils.safe_set_full_fp32_param(parameter, weights[name].to(self.world.device))
             else:
                 utils.safe_set_local_fp32_param(parameter, self._share_of(weights[name]))
 
@@ -105,12 +105,12 @@ class ZeroEngine(Engine):
                 if stage_3:
                     utils.safe_set_local_optimizer_state(parameter, self._share_of(whole), moment)
                 else:
-                    utils.safe_set_full_optimizer_state(parameter, whole.to(self.cluster.device), moment)
+                    utils.safe_set_full_optimizer_state(parameter, whole.to(self.world.device), moment)
 
     def _share_of(self, whole: torch.Tensor) -> torch.Tensor:
         """Return this rank's part at stage 3. DeepSpeed's own setters fail where a tensor does not divide evenly."""
-        padded = nn.functional.pad(whole.flatten(), (0, -whole.numel() % self.cluster.size))
-        return padded.view(self.cluster.size, -1)[self.cluster.rank].to(self.cluster.device)
+        padded = nn.functional.pad(whole.flatten(), (0, -whole.numel() % self.world.size))
+        return padded.view(self.world.size, -1)[self.world.rank].to(self.world.device)
 
     def _link_moments(self) -> None:
         """Stages 1 and 2 link parameters to moments after the first group's update, when other groups have none."""

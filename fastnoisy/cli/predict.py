@@ -1,0 +1,30 @@
+"""`fastnoisy predict` on the command line."""
+
+from typing import Annotated, Literal
+
+import tyro
+
+from fastnoisy.cli.arguments import RunFolder
+
+
+def predict(
+    run: RunFolder,
+    inputs: Annotated[list[str], tyro.conf.arg(metavar="INPUT...")],
+    /,
+    out: str | None = None,
+    checkpoint: Literal["best", "last"] = "best",
+    use_given_label: bool = False,
+) -> None:
+    """Write each image's likeliest classes and their probabilities as CSV.
+
+    Args:
+        run: The run's folder.
+        inputs: Images, folders, tars, a table with a `path` column, or a data set.
+        out: The file to write, in place of stdout.
+        checkpoint: The weights that were best on val, or the last ones.
+        use_given_label: Let a table's or data set's label go into the prediction, through the run's Expert.
+    """
+    from fastnoisy.serving.prediction import Predictor  # it streams the rows that fastnoisy.predict collects
+
+    predictor = Predictor.load(run, inputs, checkpoint, out, use_given_label)
+    predictor.write(predictor.rows(), out)

@@ -1,0 +1,148 @@
+"""This process's place in a torchrun job, and the few collectives that the rest needs."""
+
+import atexit
+import json
+import os
+import secrets
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from functools import cache
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from fastnoisy.errors import FastnoisyError
+
+_PATIENCE = timedelta(hours=6)
+"""How long ranks wait for one that works alone. One that has died is noticed at once, by its closed connection."""
+
+
+@dataclass(frozen=True)
+class World:
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    def sum(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Add up a tensor over the ranks, in place."""
+        if self.size > 1:
+            dist.all_reduce(tensor)
+        return tensor
+
+    def gather(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Return the ranks' tensors, which have one shape, joined along the first axis."""
+        if self.size == 1:
+            return tensor
+        whole = tensor.new_empty((self.size * len(tensor), *tensor.shape[1:]))
+        dist.all_gather(list(whole.chunk(self.size)), tensor.contiguous())
+        return whole
+
+    def average(self, tensors: Sequence[torch.Tensor]) -> None:
+        """Average tensors over the ranks, in place and in one exchange."""
+        if self.size > 1 and tensors:
+            flat = self.sum(torch.cat([tensor.flatten() for tensor in tensors])) / self.size
+            parts = flat.split([tensor.numel() for tensor in tensors])
+            torch._foreach_copy_(list(tensors), [part.view_as(like) for part, like in zip(parts, tensors, strict=True)])
+
+    def vote(self, values: Sequence[int]) -> Callable[[], list[int]]:
+        """Start to find the largest of each value over the ranks, off the GPU. The returned function waits for them."""
+        if self.size == 1:
+            return lambda: list(values)
+        tensor = torch.tensor(values)
+        work = dist.all_reduce(tensor, dist.ReduceOp.MAX, _host_group(), async_op=True)
+
+        def result() -> list[int]:
+            work.wait()
+            return tensor.tolist()
+
+        return result
+
+    def collect(self, function: Callable[[], Any]) -> list[Any]:
+        """Call `function` on every rank. Each gets all results, which are JSON data, or the first FastnoisyError."""
+        if self.size == 1:
+            return [function()]
+        try:
+            encoded = json.dumps({"result": function()}).encode()
+        except FastnoisyError as error:
+            encoded = json.dumps({"error": str(error)}).encode()
+        (length,) = self.vote([len(encoded)])()
+        messages = torch.empty(self.size, length, dtype=torch.uint8)
+        own = torch.frombuffer(bytearray(encoded.ljust(length)), dtype=torch.uint8)
+        dist.all_gather(list(messages), own, _host_group())
+        outcomes = [json.loads(message.tobytes()) for message in messages.numpy()]
+        if errors := [outcome["error"] for outcome in outcomes if "error" in outcome]:
+            raise FastnoisyError(errors[0])
+        return [outcome["result"] for outcome in outcomes]
+
+    def on_main(self, function: Callable[[], Any]) -> Any:
+        """Call `function` on rank 0 alone. Every rank gets its result, or its FastnoisyError."""
+        return self.collect(function if self.is_main else lambda: None)[0]
+
+
+@cache
+def _host_group() -> Any:
+    return dist.new_group(backend="gloo", timeout=_PATIENCE)
+
+
+def join_world() -> World:
+    """Pick this rank's device and, under torchrun, meet the other ranks. The group lasts as long as the process."""
+    device = torch.device("cpu")
+    if torch.cuda.is_available():
+        local_rank = int(os.environ.get("LOCAL_RANK", torch.cuda.current_device()))
+        if local_rank >= torch.cuda.device_count():
+            raise FastnoisyError(
+                f"This node has more ranks than its {torch.cuda.device_count()} GPUs. Lower --nproc-per-node."
+            )
+        device = torch.device("cuda", local_rank)
+        torch.cuda.set_device(device)
+    if int(os.environ.get("WORLD_SIZE", "1")) > 1:
+        ensure_process_group(device)
+        _host_group()
+    return World(device, dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else World(device)
+
+
+def ensure_process_group(device: torch.device) -> None:
+    """Start the default process group, of this process alone if there is no other."""
+    if dist.is_initialized():
+        return
+    store: dist.Store
+    store, rank, size = dist.HashStore(), 0, 1
+    if int(os.environ.get("WORLD_SIZE", "1")) > 1:
+        store, rank, size = next(dist.rendezvous("env://"))
+        store = dist.PrefixStore(_agree_on_attempt(store, rank, size), store)
+    backend, bound = ("nccl", device) if device.type == "cuda" else ("gloo", None)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, device_id=bound)
+    atexit.register(_leave)
+
+
+def _agree_on_attempt(store: dist.Store, rank: int, size: int) -> str:
+    """Return a name for this start of the workers.
+
+    torchrun keeps its store across restarts, with the addresses of the dead workers in it, and its nodes count their
+    restarts differently. So each rank posts a fresh question, and rank 0 answers until all have heard.
+    """
+    name = secrets.token_hex(8)
+    if rank:
+        store.set(f"question/{rank}", name)
+        name = store.get(f"answer/{name}").decode()
+        store.add(f"heard/{name}", 1)
+        return name
+    while store.add(f"heard/{name}", 0) < size - 1:
+        for other in range(1, size):
+            store.set(f"answer/{store.get(f'question/{other}').decode()}", name)
+        time.sleep(0.02)
+    return name
+
+
+def _leave() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()
+    # Gloo's threads need the GIL to drop the last collective's tensors, and abort if Python is gone by then.
+    time.sleep(0.2)

@@ -1,0 +1,1 @@
+"""URLs, atomic files, locks, the ownership of outputs, and reading and writing tables."""
