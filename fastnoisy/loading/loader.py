@@ -32,7 +32,7 @@ _TOLERANCE = 6.0
 
 _DECODERS = {
     # name: the class, the library that it needs, and how to get that
-    "torchvision": ("torchvision_decoder:CpuDecoder", "simplejpeg", "Install fastnoisy again"),
+    "torchvision": ("cpu_decoder:CpuDecoder", "simplejpeg", "Install fastnoisy again"),
     "nvjpeg": ("gpu_decoders:NvjpegDecoder", "torchcodec", "Install torchcodec"),
     "nvimgcodec": ("gpu_decoders:NvimgcodecDecoder", "nvidia.nvimgcodec", "Install fastnoisy's `dali` extra"),
     "dali": ("dali_decoder:DaliDecoder", "nvidia.dali", "Install fastnoisy's `dali` extra"),
