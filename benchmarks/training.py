@@ -1,6 +1,6 @@
 """`fastnoisy train` beside its peers: the steady rate with decoding, and the command from start to exit.
 
-    python -m benchmarks.training [--photos DIR] [--tiny]
+    python -m benchmarks.training [--photos DIR] [--samples N] [--batch-size N] [--no-compile] [--tiny]
 
 The steady rate is the second epoch's steps with the cache off, against peers.py on ready tensors. From start to exit
 is two epochs of cross-entropy, against plain_loop.py with an empty compiler cache. Both sides pass the same number of
@@ -11,7 +11,7 @@ import argparse
 import json
 import os
 import tempfile
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -69,8 +69,8 @@ def run_plain_loop(table: Path, size: Size, *, compiled: bool) -> float:
     return timed_module("benchmarks.plain_loop", table, *flags)[1]
 
 
-def compare(size: Size, photos: Path | None) -> dict[str, Any]:
-    variants = {"eager": False} if size == TINY else {"eager": False, "compiled": True}
+def compare(size: Size, photos: Path | None, *, compiles: bool) -> dict[str, Any]:
+    variants = {"eager": False, "compiled": True} if compiles else {"eager": False}
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)
         for compiler in ("TORCHINDUCTOR", "TRITON"):  # each side's first run pays for its compiling
@@ -95,9 +95,14 @@ def compare(size: Size, photos: Path | None) -> dict[str, Any]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--photos", type=Path, help="a folder of JPEGs, in place of generated ones")
+    parser.add_argument("--samples", type=int, default=FULL.samples)
+    parser.add_argument("--batch-size", type=int, default=FULL.batch_size)
+    parser.add_argument("--no-compile", action="store_true", help="leave out the compiled peers")
     parser.add_argument("--tiny", action="store_true")
     options = parser.parse_args()
-    print(json.dumps({"machine": machine(), **compare(TINY if options.tiny else FULL, options.photos)}, indent=1))
+    size = TINY if options.tiny else replace(FULL, samples=options.samples, batch_size=options.batch_size)
+    results = compare(size, options.photos, compiles=not (options.tiny or options.no_compile))
+    print(json.dumps({"machine": machine(), **results}, indent=1))
 
 
 if __name__ == "__main__":
