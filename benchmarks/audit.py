@@ -24,11 +24,10 @@ from sklearn.preprocessing import StandardScaler
 
 import fastnoisy
 from benchmarks.common import machine, write_subset
-from fastnoisy.auditing.features import Features
 from fastnoisy.auditing.near_duplicates import find_near_duplicates
 from fastnoisy.auditing.ranking import Ranking, rank_labels
 from fastnoisy.distributed.world import join_world
-from fastnoisy.settings import AuditSettings
+from fastnoisy.features import default_encoder, stored_features
 from fastnoisy.shards.dataset import Dataset
 from fastnoisy.shards.format import ABSENT, MANIFEST
 from fastnoisy.shards.labels import Labels
@@ -80,12 +79,8 @@ def cifar(table: Path, scratch: Path) -> dict[str, Any]:
         subset = write_subset(table, Columns("original"), 10_000, 0, scratch / "subset")
         fastnoisy.shard(subset, scratch / "data", keep_leaks=True)
     dataset = Dataset(scratch / "data")
-    ids, cache = (
-        dataset.split("train"),
-        Features(dataset, scratch / "features", AuditSettings(image_size=112), join_world()),
-    )
-    cache.compute(ids)
-    features, results = torch.cat([rows for _, rows in cache.parts(ids)]), {}
+    ids, world, results = dataset.split("train"), join_world(), {}
+    features = stored_features(dataset, ids, default_encoder(dataset, world.device, image_size=112), world).tensor(ids)
     with table.open(newline="") as file:
         rows = sorted(csv.DictReader(file), key=lambda row: row["path"])  # a subset's keys are places in this order
     for column in ("aggregate", "random1", "worst"):

@@ -30,13 +30,13 @@ import torch
 import fastnoisy
 from benchmarks import inference_peer as peer
 from benchmarks.common import CLASSES, find_or_make_photos, machine, run_module, write_table
+from fastnoisy.distributed.devices import compute_dtype, keep_freed_memory
 from fastnoisy.distributed.workers import usable_cores
 from fastnoisy.distributed.world import join_world
 from fastnoisy.models.backbone import Backbone
 from fastnoisy.settings import Settings
 from fastnoisy.shards.dataset import Dataset
-from fastnoisy.training.hardware import compute_dtype, keep_freed_memory
-from fastnoisy.training.trained import build_method, evaluator_for_pass
+from fastnoisy.training.building import build_method, evaluator_for_pass
 
 DINOV2 = "vit_small_patch14_dinov2.lvd142m"
 CASES = {

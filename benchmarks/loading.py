@@ -22,6 +22,7 @@ from torchvision.transforms import RandomResizedCrop
 
 import fastnoisy
 from benchmarks.common import find_or_make_photos, machine, write_table
+from fastnoisy.distributed.devices import keep_freed_memory
 from fastnoisy.distributed.world import join_world
 from fastnoisy.loading.batches import Stream
 from fastnoisy.loading.decoder import Pixels
@@ -29,7 +30,6 @@ from fastnoisy.loading.loader import Loader, choose_decoder, usable_decoders
 from fastnoisy.loading.order import training_plans
 from fastnoisy.settings import Settings
 from fastnoisy.shards.dataset import Dataset
-from fastnoisy.training.hardware import keep_freed_memory
 
 SIZE = 224
 MAX_SIDE = 256

@@ -27,17 +27,17 @@ import torch
 import fastnoisy
 from benchmarks.common import CLASSES, machine, watch
 from benchmarks.step_costs import counted_costs
+from fastnoisy.distributed.devices import keep_freed_memory
 from fastnoisy.distributed.world import World, join_world
 from fastnoisy.loading.batches import Batch
 from fastnoisy.methods import METHODS, SampleTable
 from fastnoisy.settings import Settings
 from fastnoisy.shards.dataset import Dataset
 from fastnoisy.training import checkpoints
+from fastnoisy.training.building import build_evaluator, build_method, pixels_of
 from fastnoisy.training.engines import choose_engine
 from fastnoisy.training.engines.plain import TorchEngine
-from fastnoisy.training.hardware import keep_freed_memory
 from fastnoisy.training.run_folder import RunFolder
-from fastnoisy.training.trained import build_evaluator, build_method, pixels_of
 from fastnoisy.training.trainer import Trainer
 
 SMALL: dict[str, Any] = {"pretrained": False, "image_size": 64, "batch_size": 32}
@@ -54,7 +54,7 @@ def methods(data: Path) -> dict[str, Any]:
         )
         engine = TorchEngine(method.module, method.settings, world)
         trainer = Trainer(build_evaluator(method, dataset, world), engine, labels.with_any(), RunFolder("unused"), bool)
-        method.prepare(labels, trainer)
+        method.prepare(labels, trainer.services)
         rows = (48,) if len(method.start_epoch(6, method.stages()[-1])) == 1 else (32, 16)
         images = torch.randn(48, 3, 64, 64).to(pixels_of(method, world).dtype, memory_format=torch.channels_last)
         batch = Batch(images, torch.from_numpy(labels.with_both()[:48]), torch.full((48,), 1 / 48), rows)

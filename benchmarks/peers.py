@@ -18,8 +18,8 @@ from torch import nn
 from torch.nn import functional as F
 
 from benchmarks.common import CLASSES
+from fastnoisy.distributed.devices import compute_dtype, keep_freed_memory, peak_memory
 from fastnoisy.models import small_images  # noqa: F401 (registers the model)
-from fastnoisy.training.hardware import compute_dtype, keep_freed_memory, peak_memory
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 DTYPE = compute_dtype("auto", DEVICE)

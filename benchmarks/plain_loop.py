@@ -24,8 +24,8 @@ from torch.utils.data import DataLoader
 from torchvision.transforms import RandomResizedCrop
 
 from benchmarks.peers import DEVICE, autocast, update
+from fastnoisy.distributed.devices import keep_freed_memory
 from fastnoisy.settings import Settings
-from fastnoisy.training.hardware import keep_freed_memory
 from fastnoisy.training.optimization import rate_factor, with_default_rates
 
 

@@ -14,20 +14,21 @@ import tempfile
 import time
 from pathlib import Path
 
-import timm
 import torch
 from torch.nn import functional as F
 
 from benchmarks.common import machine, run_module
 from benchmarks.peers import DEVICE, DTYPE, autocast, update
+from fastnoisy.distributed.devices import keep_freed_memory
 from fastnoisy.distributed.world import World
 from fastnoisy.loading.batches import Stream
 from fastnoisy.loading.decoder import Pixels
 from fastnoisy.loading.loader import Loader, choose_decoder
 from fastnoisy.loading.order import evaluation_plans, steps_in_epoch, training_plans
+from fastnoisy.models.backbone import Backbone
+from fastnoisy.models.classifier import Classifier
 from fastnoisy.settings import Settings
 from fastnoisy.shards.dataset import Dataset
-from fastnoisy.training.hardware import keep_freed_memory
 from fastnoisy.training.optimization import build_optimizer, rate_factor, with_default_rates
 
 SIZE, BATCH = 224, 32
@@ -38,11 +39,12 @@ def fixed_size(data: Path, epochs: int, seed: int) -> dict[str, float]:
     torch.backends.cudnn.benchmark = True
     keep_freed_memory()
     dataset, world = Dataset(data), World(DEVICE)
-    model = torch.nn.Sequential()
-    model.backbone = timm.create_model("resnet50", pretrained=True, num_classes=0)
-    model.head = torch.nn.Linear(model.backbone.num_features, len(dataset.classes))
+    model = Classifier(Backbone("resnet50", pretrained=True, image_size=SIZE), len(dataset.classes))  # timm's own pass
     model.to(DEVICE, memory_format=torch.channels_last)
-    settings, config = with_default_rates(Settings(batch_size=BATCH, seed=seed), model), model.backbone.pretrained_cfg
+    settings, config = (
+        with_default_rates(Settings(batch_size=BATCH, seed=seed), model),
+        model.backbone.net.pretrained_cfg,
+    )
     loader = Loader(
         dataset, Pixels(config["mean"], config["std"], DTYPE, DEVICE), choose_decoder("torchvision", DEVICE)
     )
@@ -62,7 +64,7 @@ def fixed_size(data: Path, epochs: int, seed: int) -> dict[str, float]:
             for group in optimizer.param_groups:
                 group["lr"] = group["peak_lr"] * rate_factor((epoch + (step + 0.5) / steps) / epochs, settings)
             with autocast():
-                losses = F.cross_entropy(model(batch.images), given[batch.ids], reduction="none")
+                losses = F.cross_entropy(model.classify(batch.images), given[batch.ids], reduction="none")
             (losses @ batch.weights).backward()
             update(optimizer)
         wait()
@@ -70,7 +72,7 @@ def fixed_size(data: Path, epochs: int, seed: int) -> dict[str, float]:
     test, correct = dataset.split("test"), 0.0
     with torch.no_grad(), autocast():
         for batch in loader.batches(evaluation_plans(dataset, test, settings, SIZE, world)):
-            correct += float(batch.weights[model.eval()(batch.images).argmax(1) == truth[batch.ids]].sum())
+            correct += float(batch.weights[model.eval().classify(batch.images).argmax(1) == truth[batch.ids]].sum())
     return {"seconds": seconds, "accuracy": correct / len(test)}
 
 

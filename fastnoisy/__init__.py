@@ -12,11 +12,12 @@ if TYPE_CHECKING:
     from fastnoisy.cli.diagnosis import doctor
     from fastnoisy.cli.digits_demo import demo
     from fastnoisy.reports.comparison import compare
+    from fastnoisy.reports.evaluation import eval
     from fastnoisy.serving.exporting import export
     from fastnoisy.serving.prediction import predict
     from fastnoisy.shards.inspection import inspect
     from fastnoisy.shards.writer import shard
-    from fastnoisy.training.api import eval, train
+    from fastnoisy.training.api import train
 
 __all__ = [
     "FastnoisyError",
@@ -44,7 +45,7 @@ _HOMES = {
     "compare": "reports.comparison",
     "demo": "cli.digits_demo",
     "doctor": "cli.diagnosis",
-    "eval": "training.api",
+    "eval": "reports.evaluation",
     "inspect": "shards.inspection",
     "shard": "shards.writer",
     "train": "training.api",

@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Iterable
+from signal import Signals
 
 
 class FastnoisyError(ValueError):
@@ -14,6 +15,10 @@ class PreemptedError(FastnoisyError):
     def __init__(self, message: str, signal: int) -> None:
         super().__init__(message)
         self.signal = signal
+
+    @classmethod
+    def by(cls, signal: int, outcome: str) -> "PreemptedError":
+        return cls(f"Stopped by {Signals(signal).name}, {outcome}. The same command resumes.", signal)
 
 
 def unknown(kind: str, name: str, valid: Iterable[str]) -> FastnoisyError:

@@ -13,9 +13,9 @@ from typing import Any
 
 import torch
 
+from fastnoisy.distributed.devices import keep_freed_memory
 from fastnoisy.kernels import discrepancy_loss, expert_input
 from fastnoisy.kernels.expert import expert_layer
-from fastnoisy.training.hardware import keep_freed_memory
 from kernels.timing import DEVICE, microseconds
 
 TRAFFIC = 6

@@ -14,8 +14,8 @@ from typing import Any
 
 import torch
 
+from fastnoisy.distributed.devices import keep_freed_memory
 from fastnoisy.models.backbone import Backbone
-from fastnoisy.training.hardware import keep_freed_memory
 from kernels.profiling import profile
 from kernels.timing import DEVICE
 

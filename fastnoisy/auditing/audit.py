@@ -1,21 +1,21 @@
 """`fastnoisy audit`: which training labels are wrong."""
 
-from contextlib import ExitStack
 from typing import Any
 
-from fastnoisy.auditing.features import Features
 from fastnoisy.auditing.near_duplicates import find_near_duplicates
 from fastnoisy.auditing.outputs import FILES, SUMMARY, audit_output
 from fastnoisy.auditing.ranking import rank_labels
 from fastnoisy.auditing.report import write_report, write_tables
 from fastnoisy.distributed.world import join_world
 from fastnoisy.errors import FastnoisyError
+from fastnoisy.features import Features, stored_features
 from fastnoisy.posterior import MAX_CLASSES
 from fastnoisy.settings import AuditSettings, validate
 from fastnoisy.shards.dataset import Dataset
 from fastnoisy.storage.files import sha256, write_json
-from fastnoisy.storage.locks import exclusive
+from fastnoisy.storage.locks import exclusive_for_ranks
 from fastnoisy.storage.urls import PathLike, locate
+from fastnoisy.training.trained import named_encoder
 
 
 def audit(data: PathLike, out: PathLike, **options: Any) -> dict[str, Any]:
@@ -26,8 +26,6 @@ def audit(data: PathLike, out: PathLike, **options: Any) -> dict[str, Any]:
     if options.get("from_run") is not None:
         options["from_run"] = str(options["from_run"])
     settings, dataset, folder = validate(AuditSettings, options), Dataset(data), locate(out)
-    if settings.from_run and (settings.model or settings.image_size):
-        raise FastnoisyError("--from-run brings its own model and image size. Leave out --model and --image-size.")
     if len(dataset.classes) > MAX_CLASSES:
         raise FastnoisyError(f"An audit takes up to {MAX_CLASSES} classes, not {len(dataset.classes)}.")
     labels = dataset.labels.only(dataset.split("train"))
@@ -35,11 +33,11 @@ def audit(data: PathLike, out: PathLike, **options: Any) -> dict[str, Any]:
         raise FastnoisyError(f"No training sample of {dataset.folder} has a given label, so there is nothing to audit.")
     world = join_world()
     output = audit_output(folder)
-    features = Features(dataset, folder / "features", settings, world)
+    encoder = named_encoder(dataset, world, settings.model, settings.image_size, settings.from_run)
 
-    def analyse() -> dict[str, Any]:
-        ranking = rank_labels(features.parts, labels, len(dataset.classes))
-        pairs, similarity = find_near_duplicates(features.parts, labels.with_any())
+    def analyse(features: Features) -> dict[str, Any]:
+        ranking = rank_labels(features.blocks, labels, len(dataset.classes))
+        pairs, similarity = find_near_duplicates(features.blocks, labels.with_any())
         summary = {
             "samples": len(ranking.ids),
             "flagged": int(ranking.flagged.sum()),
@@ -47,7 +45,7 @@ def audit(data: PathLike, out: PathLike, **options: Any) -> dict[str, Any]:
             "verified": len(labels.with_verified()),
             "reviewed": int(labels.reviewed.sum()),
             "near_duplicates": len(pairs),
-            "features": features.description,
+            "features": encoder.model,
             "label_version": dataset.label_version,
         }
         with output.replacing(FILES) as stage:
@@ -56,8 +54,7 @@ def audit(data: PathLike, out: PathLike, **options: Any) -> dict[str, Any]:
             write_json(stage / SUMMARY, summary | {"issues_sha256": sha256(stage / "issues.csv")})
         return summary | {"report": str(folder / "report.html")}
 
-    with ExitStack() as stack:
-        world.on_main(lambda: output.check(FILES))
-        world.on_main(lambda: bool(stack.enter_context(exclusive(folder))))
-        features.compute(labels.with_any())
-        return world.on_main(analyse)
+    world.on_main(lambda: output.check(FILES))
+    with exclusive_for_ranks(folder, world.on_main):
+        features = stored_features(dataset, labels.with_any(), encoder, world)
+        return world.on_main(lambda: analyse(features))

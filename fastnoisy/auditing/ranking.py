@@ -39,7 +39,7 @@ def rank_labels(parts: Parts, labels: Labels, classes: int, seed: int = 0) -> Ra
         errors.append(wrong.sum(1).clamp(max=1).cpu().numpy())
         others.append(beliefs.classes.gather(1, wrong.argmax(1, keepdim=True))[:, 0].cpu().numpy())
         joint.index_put_((beliefs.classes, samples.given[:, None]), beliefs.values, accumulate=True)
-    error, is_reviewed = np.concatenate(errors), np.broadcast_to(labels.reviewed, len(labels.given))[ids]
+    error, is_reviewed = np.concatenate(errors), labels.reviewed[ids]
     error[is_reviewed] = 0
     flagged = error >= flagging_threshold(error[labels.verified[ids] == ABSENT])
     suggested = np.where(flagged, np.concatenate(others), labels.best()[ids])

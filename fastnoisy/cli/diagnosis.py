@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from PIL import Image
 
+from fastnoisy.distributed.devices import compute_dtype
 from fastnoisy.distributed.workers import usable_cores
 from fastnoisy.distributed.world import World, join_world
 from fastnoisy.errors import FastnoisyError
@@ -23,7 +24,6 @@ from fastnoisy.shards.dataset import Dataset
 from fastnoisy.shards.images import prepare_image
 from fastnoisy.storage.urls import PathLike
 from fastnoisy.training.engines import choose_engine
-from fastnoisy.training.hardware import compute_dtype
 
 _GRADIENT_BYTES = 100_000_000
 """About a ResNet50's."""

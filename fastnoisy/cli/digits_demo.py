@@ -8,21 +8,22 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from fastnoisy.auditing.audit import audit
+import fastnoisy
+from fastnoisy.console import diverted, progress_bar, say
 from fastnoisy.loading.loader import has_dali
 from fastnoisy.randomness import shuffled
 from fastnoisy.shards.dataset import Dataset
 from fastnoisy.shards.format import FORMAT, MANIFEST
-from fastnoisy.shards.writer import shard
 from fastnoisy.storage.ownership import Output, peek_json
 from fastnoisy.storage.urls import PathLike, Place, locate
-from fastnoisy.training import api
 from fastnoisy.training.engines import has_deepspeed
 
 NOISE = 0.5
 VERIFIED = 0.1
 _METHODS = ("ce", "dat", "expertnet", "auto")
 _FOLDERS = ("data", *_METHODS, "audit")
+_LONGEST_NOTE = 40
+"""Characters of the latest message that fit beside the bar."""
 _DIGITS = 1797
 """The images in scikit-learn's set."""
 
@@ -33,21 +34,35 @@ def demo(out: PathLike | None = None) -> dict[str, dict[str, Any]]:
     `out` keeps the files, and among them the audit's page.
     """
     with tempfile.TemporaryDirectory(prefix="fastnoisy-") if out is None else nullcontext(out) as place:
-        Output(locate(place), "demo", _recognise).claim(_FOLDERS)
-        data = locate(place) / "data"
-        if not (data / MANIFEST).is_file():
-            with tempfile.TemporaryDirectory(prefix="fastnoisy-") as source:
-                write_digits(Path(source))
-                shard(source, data, noise=f"symmetric:{NOISE}", verified_fraction=VERIFIED)
-        results = {}
-        for method in _METHODS:
-            run = locate(place) / method
-            engine, loader = "deepspeed" if has_deepspeed() else "torch", "dali" if has_dali() else "torchvision"
-            summary = api.train(data, run, recipe="demo", method=method, engine=engine, loader=loader)
-            last = api.eval(run, checkpoint="last")["accuracy"]
-            results[method] = api.eval(run) | {"last_accuracy": last, "summary": summary}
-        results["auto"]["audit"] = audit(data, locate(place) / "audit", from_run=locate(place) / "auto")
+        folder = locate(place)
+        Output(folder, "demo", _recognise).claim(_FOLDERS)
+        say(f"Training {', '.join(_METHODS)} on digits, and auditing their labels.")
+        with progress_bar() as bar:
+            task = bar.add_task("shard", total=len(_METHODS), note="")
+            with diverted(lambda message: bar.update(task, note=message[:_LONGEST_NOTE])):
+                _shard_digits(folder / "data")
+                results = {}
+                for method in _METHODS:
+                    bar.update(task, description=method)
+                    results[method] = _train_and_score(folder / "data", folder / method, method)
+                    bar.advance(task)
+                results["auto"]["audit"] = fastnoisy.audit(folder / "data", folder / "audit", from_run=folder / "auto")
         return results
+
+
+def _shard_digits(data: Place) -> None:
+    if not (data / MANIFEST).is_file():
+        with tempfile.TemporaryDirectory(prefix="fastnoisy-") as source:
+            write_digits(Path(source))
+            fastnoisy.shard(source, data, noise=f"symmetric:{NOISE}", verified_fraction=VERIFIED)
+
+
+def _train_and_score(data: Place, run: Place, method: str) -> dict[str, Any]:
+    engine = "deepspeed" if has_deepspeed() else "torch"
+    loader = "dali" if has_dali() else "torchvision"
+    summary = fastnoisy.train(data, run, recipe="demo", method=method, engine=engine, loader=loader)
+    last = fastnoisy.eval(run, checkpoint="last")["accuracy"]
+    return fastnoisy.eval(run) | {"last_accuracy": last, "summary": summary}
 
 
 def _recognise(folder: Place) -> tuple[str, ...]:

@@ -1,1 +1,1 @@
-"""Ranks, their collectives, and worker processes."""
+"""Ranks, their devices and collectives, and worker processes."""

@@ -31,3 +31,5 @@ class Batch:
     """Weighted sums, averaged over the ranks, are means over each stream's global batch."""
     rows: tuple[int, ...]
     """How many belong to each stream."""
+    targets: torch.Tensor | None = None
+    """A row for each image, if the method's `before` sets them."""

@@ -1,7 +1,7 @@
 """The interface between a method and the training loop.
 
-One step is one forward pass of `module`, `between`, one scalar loss and one backward pass. `module` and `loss` may be
-compiled, so they must not read a tensor's value on the host or change Python state.
+One step is `before`, one forward pass of `module`, `between`, one scalar loss and one backward pass. `module` and
+`loss` may be compiled, so they must not read a tensor's value on the host or change Python state.
 """
 
 from abc import ABC, abstractmethod
@@ -14,6 +14,7 @@ from torch import nn
 
 from fastnoisy.distributed.world import World
 from fastnoisy.errors import FastnoisyError
+from fastnoisy.features import Encoder, Features
 from fastnoisy.loading.batches import Batch, Stream
 from fastnoisy.models.acceleration import Acceleration
 from fastnoisy.models.backbone import Backbone
@@ -62,6 +63,9 @@ class Services(Protocol):
 
     def features(self, ids: np.ndarray) -> torch.Tensor:
         """Return the backbone's features, likewise."""
+
+    def stored_features(self, encoder: Encoder, ids: np.ndarray) -> Features:
+        """Return a frozen encoder's features of these sorted ids. They are computed once, and a signal loses none."""
 
     def keep(self, name: str) -> None:
         """Remember the present weights. They are checkpointed."""
@@ -120,6 +124,10 @@ class Method(ABC):
     def start_step(self, progress: float) -> None:  # noqa: B027
         """Follow a schedule. `progress` goes from 0 to 1 over the run."""
 
+    def before(self, batch: Batch) -> Batch:
+        """Give a batch its `targets`, or mix its images, outside the compiled or replayed graph."""
+        return batch
+
     def between(self, outputs: Tensors, batch: Batch) -> Tensors:
         """Step side models, outside the compiled graph, and return what `loss` gets."""
         return outputs
@@ -127,6 +135,9 @@ class Method(ABC):
     @abstractmethod
     def loss(self, outputs: Tensors, batch: Batch) -> dict[str, torch.Tensor]:
         """Return scalars to log, each weighted by `batch.weights`. The one called "loss" is minimised."""
+
+    def end_step(self) -> None:  # noqa: B027
+        """Act after the optimizer has updated the weights."""
 
     def end_epoch(self, epoch: int, services: Services) -> None:  # noqa: B027
         """Act before the epoch's validation and checkpoint."""

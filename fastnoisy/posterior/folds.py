@@ -32,7 +32,7 @@ class Samples(NamedTuple):
             sides.folds(labels.groups[ids], FOLDS, "folds"),
             labels.given[ids],
             labels.verified[ids],
-            np.broadcast_to(labels.reviewed, len(labels.given))[ids],
+            labels.reviewed[ids],
         )
         return cls(features, *(torch.from_numpy(column).to(features.device, torch.long) for column in columns))
 

@@ -9,17 +9,18 @@ from typing import Any, TextIO
 
 import torch
 
+from fastnoisy.distributed.devices import keep_freed_memory
 from fastnoisy.errors import FastnoisyError, unknown
+from fastnoisy.loading.choice import choose_for_pass
 from fastnoisy.loading.loader import Loader, choose_decoder
 from fastnoisy.serving.arrivals import Arrivals
 from fastnoisy.serving.inputs import Item, list_inputs
 from fastnoisy.storage.csv_writing import write_rows
 from fastnoisy.storage.ownership import Output, peek, single_file
 from fastnoisy.storage.urls import PathLike, Place, locate
-from fastnoisy.training.decoder_choice import choose_for_pass
+from fastnoisy.training.building import pixels_of
 from fastnoisy.training.evaluation import classifier_pass
-from fastnoisy.training.hardware import keep_freed_memory
-from fastnoisy.training.trained import Trained, pixels_of
+from fastnoisy.training.trained import Trained
 
 _TOP = 5
 _BATCH = {"cpu": 64, "cuda": 256}

@@ -14,12 +14,19 @@ class Labels:
 
     given: np.ndarray
     verified: np.ndarray
-    reviewed: np.ndarray = field(default_factory=lambda: np.zeros(1, bool))
-    """Where the verified label comes from `relabel`. Those samples were picked as suspects, and not at random."""
+    reviewed: np.ndarray = field(default_factory=lambda: np.zeros(0, bool))
+    """Where the verified label comes from `relabel`. Those samples were picked as suspects, and not at random.
+
+    If it is left out, no sample is reviewed.
+    """
     read_groups: Callable[[], np.ndarray] | None = field(default=None, kw_only=True)
     """Called only when the groups are needed: on a data set of format version 1, it reads every image."""
     holds_out_by_id: bool = field(default=True, kw_only=True)
     """Whether a method must hold samples out as it did before there were groups, for its run to resume."""
+
+    def __post_init__(self) -> None:
+        if not len(self.reviewed):
+            object.__setattr__(self, "reviewed", np.zeros(len(self.given), bool))
 
     @property
     def groups(self) -> np.ndarray:
@@ -60,4 +67,6 @@ class Labels:
 
     def without_reviewed(self) -> "Labels":
         """Return the labels from which the noise can be estimated without bias."""
-        return replace(self, verified=np.where(self.reviewed, ABSENT, self.verified), reviewed=np.zeros(1, bool))
+        return replace(
+            self, verified=np.where(self.reviewed, ABSENT, self.verified), reviewed=np.zeros_like(self.reviewed)
+        )

@@ -6,7 +6,6 @@ import math
 import os
 import re
 from collections.abc import Callable
-from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
@@ -36,7 +35,7 @@ from fastnoisy.shards.packing import Packer, Task, read_receipt, receipt_name
 from fastnoisy.shards.sources import read_source
 from fastnoisy.shards.sources.listing import Columns, Listing, check_classes
 from fastnoisy.storage.files import entries, scratch_label, write_text
-from fastnoisy.storage.locks import LOCK, exclusive
+from fastnoisy.storage.locks import LOCK, exclusive_for_ranks
 from fastnoisy.storage.ownership import Output, peek, peek_json
 from fastnoisy.storage.urls import PathLike, Place, concurrently, locate
 
@@ -78,9 +77,7 @@ def shard(source: PathLike, data: PathLike, **options: Any) -> dict[str, Any]:
     listing = listing if settings.noise is None else hide_truth(listing)
     listing = reveal(listing, settings.verified_fraction, settings.seed) if settings.verified_fraction else listing
 
-    with ExitStack() as stack:
-        holds: list[Callable[[], None]] = []
-        team.on_main(lambda: holds.append(stack.enter_context(exclusive(folder))))
+    with exclusive_for_ranks(folder, team.on_main) as check_hold:
         team.on_main(lambda: _check_folder(folder, settings))
         catalogue = Catalogue(folder, settings)
         listing = catalogue.renumber(listing)
@@ -105,7 +102,7 @@ def shard(source: PathLike, data: PathLike, **options: Any) -> dict[str, Any]:
         _pack(replace(packer, held_out=held_out), train, team, workers)
 
         def finish() -> None:
-            holds[0]()
+            check_hold()
             catalogue.add(source, listing, concurrently(lambda task: read_receipt(folder, task), train) + receipts)
             _remove_scrap(folder, catalogue)
 

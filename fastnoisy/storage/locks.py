@@ -5,7 +5,7 @@ import secrets
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from fastnoisy.errors import FastnoisyError
@@ -23,6 +23,22 @@ def exclusive(folder: Place) -> Iterator[Callable[[], None]]:
     """Create `folder` and hold it. Yield a function that fails if the hold has been lost: call it before a write."""
     busy = FastnoisyError(f"Another job is writing to {folder}. Wait for it, or choose another folder.")
     with _lease(folder / LOCK, busy) if isinstance(folder, Url) else _file_lock(folder, busy) as check:
+        yield check
+
+
+@contextmanager
+def exclusive_for_ranks(folder: Place, on_main: Callable[[Callable[[], None]], object]) -> Iterator[Callable[[], None]]:
+    """Like `exclusive`, for a job of several ranks. Rank 0 holds the folder, and all ranks fail if it cannot."""
+
+    def check() -> None:
+        """The other ranks have no hold to lose."""
+
+    def acquire() -> None:
+        nonlocal check
+        check = stack.enter_context(exclusive(folder))
+
+    with ExitStack() as stack:
+        on_main(acquire)
         yield check
 
 

@@ -9,12 +9,12 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 import torch
-import xxhash
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
 from fastnoisy.console import say
 from fastnoisy.errors import FastnoisyError
+from fastnoisy.models.weights import checksum
 from fastnoisy.storage.files import atomic, local_copy
 from fastnoisy.storage.urls import Place
 from fastnoisy.training.run_folder import RunFolder
@@ -46,6 +46,14 @@ class Position:
     metrics_bytes: int = 0
     """The length of metrics.jsonl. What follows it describes steps that no checkpoint holds."""
 
+    def end_epoch(self, val_accuracy: float) -> None:
+        self.epoch += 1
+        self.step_in_epoch = 0
+        self.val_accuracy = val_accuracy
+        if val_accuracy >= self.best_val_accuracy:
+            self.best_epoch = self.epoch
+            self.best_val_accuracy = val_accuracy
+
 
 def prefixed(prefix: str, state: State) -> dict[str, torch.Tensor]:
     return {prefix + name: tensor for name, tensor in state.items()}
@@ -57,14 +65,6 @@ def section(prefix: str, state: State) -> dict[str, torch.Tensor]:
 
 def copied(state: State) -> dict[str, torch.Tensor]:
     return {name: tensor.to("cpu", copy=True, memory_format=torch.contiguous_format) for name, tensor in state.items()}
-
-
-def checksum(state: State, position: str = "") -> str:
-    digest = xxhash.xxh3_128(position.encode())
-    for name, tensor in sorted(state.items()):
-        digest.update(f"{name}{tensor.dtype}{list(tensor.shape)}".encode())
-        digest.update(tensor.cpu().reshape(-1).view(torch.uint8).numpy().data)
-    return digest.hexdigest()
 
 
 def read(path: Place) -> tuple[dict[str, torch.Tensor], Position]:

@@ -1,6 +1,5 @@
 """What `--loader auto` and `--cache auto` choose for a run."""
 
-from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -12,23 +11,21 @@ from fastnoisy.distributed.workers import ranks_on_node
 from fastnoisy.distributed.world import World
 from fastnoisy.errors import FastnoisyError
 from fastnoisy.kernels.dispatch import use_triton
+from fastnoisy.loading import choice
 from fastnoisy.loading.batches import Stream
 from fastnoisy.loading.cache import decoded_bytes
+from fastnoisy.loading.choice import CPU_DECODER
 from fastnoisy.loading.crashes import crashed_decoders
-from fastnoisy.loading.images import Images
-from fastnoisy.loading.loader import default_workers, usable_decoders
-from fastnoisy.loading.order import Plan, training_plans
-from fastnoisy.loading.trials import BATCHES, Trials, fastest, run_trials
+from fastnoisy.loading.loader import usable_decoders
+from fastnoisy.loading.order import training_plans
+from fastnoisy.loading.trials import BATCHES, Trials, fastest
 from fastnoisy.methods.base import Method
 from fastnoisy.settings import Settings
 from fastnoisy.shards.dataset import Dataset
 from fastnoisy.training.sizing import step_footprint
 
-CPU_DECODER = "torchvision"
 _SMALL = 2**30
 """Decoded bytes. A node can spare so many, and its cores decode them faster than the trials' processes start."""
-_WORTH_A_TRIAL = 30_000
-"""Images in a single pass. The CPU's threads decode fewer in about the time that the trials take."""
 _SHARE_OF_SPARE = 0.8
 """Of the GPU memory that the step leaves. The rest is for the decoder, for validation and for fragmentation."""
 
@@ -72,7 +69,7 @@ def choose_for_run(
     trials: Trials = record.get("decoder_trials", {})
     if settings.loader != "auto":
         return settings.loader, trials
-    if not _has_choice(world.device) or (cached and decoded_bytes(dataset, ids).sum() <= _SMALL):
+    if not choice.has_choice(world.device) or (cached and decoded_bytes(dataset, ids).sum() <= _SMALL):
         return CPU_DECODER, trials
     on_each_rank = world.collect(lambda: usable_decoders(world.device))
     names = [name for name in on_each_rank[0] if all(name in usable for usable in on_each_rank)]
@@ -82,29 +79,10 @@ def choose_for_run(
         assert settings.image_size is not None
         first = Stream(ids[: BATCHES * settings.global_batch], settings.global_batch)
         plans = training_plans(dataset, [first], replace(settings, order="global"), 0, settings.image_size, world)
-        trials = world.on_main(lambda: _try(names, dataset, plans, world.device, settings.workers))
+        trials = world.on_main(lambda: choice.try_decoders(names, dataset, plans, world.device, settings.workers))
     for crashes in world.collect(lambda: crashed_decoders(record["id"])):
         for name, report in crashes.items():
             if "fault" not in trials.get(name, {}):
                 say(f"The run crashed beside the {name} decoder, and goes on without it. {report} has the stack.")
                 trials = trials | {name: {"fault": "crashed during the run"}}
     return fastest({name: trial for name, trial in trials.items() if name in names}), trials
-
-
-def choose_for_pass(images: Images, plans: Iterable[Plan], count: int, device: torch.device) -> str:
-    """Return the decoder for one pass of this process over `count` images, which begins with `plans`."""
-    if not _has_choice(device) or count < _WORTH_A_TRIAL:
-        return CPU_DECODER
-    return fastest(_try(usable_decoders(device), images, plans, device, None))
-
-
-def _has_choice(device: torch.device) -> bool:
-    """On a CPU, the other libraries are slower than our threads."""
-    return device.type == "cuda"
-
-
-def _try(names: list[str], images: Images, plans: Iterable[Plan], device: torch.device, workers: int | None) -> Trials:
-    trials = run_trials(names, images, plans, device, workers or default_workers(device))
-    for name, trial in trials.items():
-        say(f"The {name} decoder " + (trial.get("fault") or f"gives {trial['images_per_second']:,.0f} images/s") + ".")
-    return trials

@@ -1,12 +1,8 @@
-"""What `auto` means on this machine: precision, fused kernels, torch.compile, CUDA graphs and the allocator."""
-
-import ctypes
-import platform
-import resource
-import sys
+"""What `auto` means on this machine: fused kernels, torch.compile and CUDA graphs."""
 
 import torch
 
+from fastnoisy.distributed.devices import compute_dtype, keep_freed_memory
 from fastnoisy.distributed.world import World
 from fastnoisy.errors import FastnoisyError
 from fastnoisy.kernels.dispatch import use_triton
@@ -23,18 +19,6 @@ REPLAY_PAYS_FROM = 20
 """Steps in an epoch. Capturing and checking its graph takes the time of about four."""
 _SMALL_BATCH, _SMALL_NETWORK = 2**22, 30_000_000
 """Pixels and weights. Larger steps keep a GPU busy anyway, and the check of a replay holds their activations twice."""
-
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
-
-
-def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
-    if precision == "auto":
-        if device.type == "cuda":
-            has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
-        else:
-            has_bf16 = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
-        precision = "bf16" if has_bf16 else "fp32"
-    return torch.bfloat16 if precision == "bf16" else torch.float32
 
 
 def accelerate(method: Method, settings: Settings, world: World, engine: str, samples: int) -> Acceleration:
@@ -84,20 +68,3 @@ def _has_small_fixed_step(method: Method) -> bool:
 
 def _switch(setting: str, automatic: bool) -> bool:
     return automatic if setting == "auto" else setting == "on"
-
-
-def keep_freed_memory() -> None:
-    """Stop glibc from returning each activation and image to the system, only to fault it in again for the next."""
-    if platform.libc_ver()[0] == "glibc":
-        libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_MAX, 0)
-        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
-
-
-def peak_memory(device: torch.device) -> int:
-    """Return the most bytes reserved on the GPU since the last call, or the process's largest resident set."""
-    if device.type == "cuda":
-        peak = torch.cuda.max_memory_reserved(device)
-        torch.cuda.reset_peak_memory_stats(device)
-        return peak
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

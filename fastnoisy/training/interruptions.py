@@ -32,13 +32,17 @@ class Interruptions:
             for number, handler in before.items():
                 signal.signal(number, handler or signal.SIG_DFL)
 
-    def poll(self) -> tuple[int, bool]:
-        """Return the signal that any rank has had, or 0, and whether a checkpoint is due."""
+    def own_signal(self) -> int:
+        """Return the signal that this rank has had, or 0."""
+        return self._signal
+
+    def poll(self) -> bool:
+        """Return whether to take a checkpoint now, because a rank has had a signal or because one is due."""
         number, is_due = self._vote() if self._vote else (0, 0)
         self._vote = None
         if not (number or is_due):
             self._vote = self._world.vote([self._signal, time.monotonic() >= self._due])
-        return number, bool(is_due)
+        return bool(number or is_due)
 
     def after_checkpoint(self) -> int:
         """Start the next interval. Return the signal that any rank has had by now, or 0."""

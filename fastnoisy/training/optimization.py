@@ -7,6 +7,7 @@ from dataclasses import replace
 import torch
 from torch import nn
 
+from fastnoisy.models.classifier import Classifier
 from fastnoisy.settings import Settings
 
 _HEAD_GAIN = 3
@@ -36,13 +37,19 @@ def with_default_rates(settings: Settings, backbone: nn.Module) -> Settings:
     )
 
 
-def build_optimizer(module: nn.Module, settings: Settings) -> torch.optim.Optimizer:
+def trainable(module: nn.Module) -> dict[str, nn.Parameter]:
+    """Return the parameters that are not frozen, by name. Only they have moments."""
+    return {name: parameter for name, parameter in module.named_parameters() if parameter.requires_grad}
+
+
+def build_optimizer(module: Classifier, settings: Settings) -> torch.optim.Optimizer:
     """Return an optimizer, fused where torch has one, whose groups each have a `peak_lr`."""
     assert settings.lr is not None
-    head_gain = _HEAD_GAIN * (1 if _has_batch_norm(module) or getattr(module, "starts_warm", False) else _GENTLER)
+    head_gain = _HEAD_GAIN * (1 if _has_batch_norm(module) or module.starts_warm else _GENTLER)
+    in_backbones = {parameter for backbone in module.backbones() for parameter in backbone.parameters()}
     members: dict[tuple[bool, bool], list[nn.Parameter]] = {}
-    for name, parameter in module.named_parameters():
-        is_new = settings.pretrained and "backbone" not in name.split(".")
+    for parameter in trainable(module).values():
+        is_new = settings.pretrained and parameter not in in_backbones
         members.setdefault((is_new, parameter.ndim > 1), []).append(parameter)
     groups = [
         {
@@ -74,17 +81,19 @@ def blank_state(optimizer: torch.optim.Optimizer, parameter: torch.Tensor, step:
 
 
 def read_moments(optimizer: torch.optim.Optimizer, module: nn.Module) -> dict[str, torch.Tensor]:
-    return {
-        f"{moment}/{name}": optimizer.state[parameter][moment]
-        for name, parameter in module.named_parameters()
-        for moment in moment_names(optimizer)
-    }
+    """A parameter that has had no gradient yet has moments of zero."""
+    moments = {}
+    for name, parameter in trainable(module).items():
+        state = optimizer.state.get(parameter)
+        for moment in moment_names(optimizer):
+            moments[f"{moment}/{name}"] = state[moment] if state else torch.zeros_like(parameter)
+    return moments
 
 
 def write_moments(
     optimizer: torch.optim.Optimizer, module: nn.Module, moments: Mapping[str, torch.Tensor], step: int
 ) -> None:
-    for name, parameter in module.named_parameters():
+    for name, parameter in trainable(module).items():
         state = blank_state(optimizer, parameter, step)
         for moment in moment_names(optimizer):
             state[moment].copy_(moments[f"{moment}/{name}"])

@@ -18,6 +18,8 @@ FORMAT = "fastnoisy-run"
 FORMAT_VERSION = 3
 _LAST_WITHOUT_IMAGES = 2
 """A run that began at this format version or before stays at it, and keeps its division of the data."""
+_CHOSEN_ONCE = ("label_version", "batch_size")
+"""A correction made meanwhile, or other hardware, must not end a run."""
 _CHECKPOINT = re.compile(r"checkpoint(-\d+)?\.safetensors")
 """Format version 1 has one checkpoint, with no number."""
 
@@ -64,6 +66,11 @@ class RunFolder:
         if record["format_version"] == 1:
             record["settings"] |= {"order": "global", "label_version": 0}
         return record | {"settings": validate(Settings, record["settings"])}
+
+    def earlier_choices(self, settings: Settings) -> dict[str, Any]:
+        """Return what the run chose, when it began, for the settings that are unset now."""
+        earlier = self.read_record()["settings"]
+        return {name: getattr(earlier, name) for name in _CHOSEN_ONCE if getattr(settings, name) is None}
 
     def seen(self, record: dict[str, Any]) -> Recorded | None:
         """Return the run's list of its images, if its format has one."""

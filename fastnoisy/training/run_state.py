@@ -4,7 +4,7 @@ import torch
 
 from fastnoisy.distributed.world import World
 from fastnoisy.methods.base import Method
-from fastnoisy.training.checkpoints import State, copied, prefixed, section
+from fastnoisy.training.checkpoints import Position, State, copied, prefixed, section
 from fastnoisy.training.engines.base import Engine
 from fastnoisy.training.engines.side import ReplicatedModel
 
@@ -16,6 +16,7 @@ class RunState:
 
     def __init__(self, method: Method, engine: Engine, world: World) -> None:
         self._method, self._engine, self._world = method, engine, world
+        self.position = Position()
         self.side_models: dict[str, ReplicatedModel] = {}
         self.kept: dict[str, State] = {}
 
@@ -33,29 +34,36 @@ class RunState:
         self._engine.load_weights({name: tensor for name, tensor in weights.items() if not name.startswith(EXTRAS)})
         self._method.extras.load_state_dict(section(EXTRAS, weights))
 
-    def gather(self, *, within_epoch: bool, with_moments: bool) -> dict[str, torch.Tensor]:
+    def keep(self, name: str) -> None:
+        self.kept[name] = copied(self.weights())
+
+    def restore(self, name: str) -> None:
+        self.load_weights(self.kept[name])
+
+    def gather(self) -> dict[str, torch.Tensor]:
         weights, statistics, state = self.weights(), self.statistics(), {}
-        if within_epoch and self._world.size > 1 and statistics:
+        if self.position.step_in_epoch and self._world.size > 1 and statistics:
             # Each rank's own are kept too, so that a checkpoint's moment leaves no trace in the run.
             ranks = self._world.gather(torch.cat([buffer.flatten() for buffer in statistics.values()])[None])
             weights |= self._unflatten(ranks.mean(0))
             state["statistics_by_rank"] = ranks
         state |= prefixed("weights/", weights) | prefixed("method/", self._method.state.state_dict())
-        state |= prefixed("moments/", self._engine.moments() if with_moments else {})
+        state |= prefixed("moments/", self._engine.moments() if self.position.step else {})
         for name, side_model in self.side_models.items():
             state |= prefixed(f"side/{name}/", side_model.state())
         for name, kept in self.kept.items():
             state |= prefixed(f"kept/{name}/", kept)
         return state
 
-    def load(self, state: State, step: int) -> None:
+    def load(self, state: State, position: Position) -> None:
+        self.position = position
         self.load_weights(section("weights/", state))
         if len(state.get("statistics_by_rank", ())) == self._world.size:
             own = self._unflatten(state["statistics_by_rank"][self._world.rank])
             for name, buffer in self.statistics().items():
                 buffer.copy_(own[name])
-        if step:
-            self._engine.load_moments(section("moments/", state), step)
+        if position.step:
+            self._engine.load_moments(section("moments/", state), position.step)
         # A checkpoint of format version 1 has no state of the method, which then starts afresh.
         self._method.state.load_state_dict(section("method/", state), strict=False)
         for name, side_model in self.side_models.items():

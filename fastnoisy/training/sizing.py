@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import torch
 
+from fastnoisy.distributed.devices import compute_dtype
 from fastnoisy.distributed.world import World
 from fastnoisy.models.backbone import Backbone
 from fastnoisy.settings import BASE_BATCH, Settings
-from fastnoisy.training.hardware import compute_dtype
 
 _SATURATING = 256
 """Images for each GPU. ResNet50's throughput was measured there, and grows little beyond."""

@@ -1,4 +1,4 @@
-"""Building a method's networks: afresh, or with the weights of a run."""
+"""A run's networks with their saved weights."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -7,57 +7,16 @@ import numpy as np
 
 from fastnoisy.distributed.world import World, join_world
 from fastnoisy.errors import FastnoisyError, unknown
-from fastnoisy.loading.decoder import Pixels
-from fastnoisy.loading.loader import Loader, choose_decoder
-from fastnoisy.loading.order import evaluation_plans
-from fastnoisy.methods import find_method
+from fastnoisy.features import Encoder, default_encoder
 from fastnoisy.methods.base import Method
-from fastnoisy.models.backbone import Backbone
-from fastnoisy.settings import Settings
 from fastnoisy.shards.dataset import Dataset
 from fastnoisy.storage.urls import PathLike
 from fastnoisy.training import checkpoints
+from fastnoisy.training.building import build_evaluator, build_method, evaluator_for_pass
 from fastnoisy.training.checkpoints import Position
-from fastnoisy.training.decoder_choice import CPU_DECODER, choose_for_pass
 from fastnoisy.training.evaluation import Evaluator
-from fastnoisy.training.hardware import compute_dtype
-from fastnoisy.training.optimization import with_default_rates
 from fastnoisy.training.run_folder import RunFolder
 from fastnoisy.training.run_state import EXTRAS
-from fastnoisy.training.sizing import default_batch_size
-
-
-def build_method(settings: Settings, classes: int, world: World, *, pretrained: bool, samples: int = 0) -> Method:
-    """Build the networks, and fill in the settings that depend on them. An unset batch size suits `samples`."""
-    backbone = Backbone(settings.model, pretrained=pretrained, image_size=settings.image_size, dropout=settings.dropout)
-    if settings.progressive and backbone.has_fixed_size:
-        raise FastnoisyError(f"{settings.model} takes images of one size only. Leave out --progressive.")
-    if settings.batch_size is None:
-        batch_size = default_batch_size(backbone.to(world.device), settings, world, samples)
-        settings = replace(settings, batch_size=batch_size)
-    settings = replace(with_default_rates(settings, backbone), image_size=backbone.image_size)
-    method = find_method(settings.method)(settings, backbone, classes)
-    method.module.to(world.device)
-    method.extras.to(world.device)
-    return method
-
-
-def pixels_of(method: Method, world: World) -> Pixels:
-    backbone, dtype = method.module.backbone, compute_dtype(method.settings.precision, world.device)
-    return Pixels(backbone.mean, backbone.std, dtype, world.device)
-
-
-def build_evaluator(method: Method, dataset: Dataset, world: World, decoder: str = CPU_DECODER) -> Evaluator:
-    kind = choose_decoder(decoder, world.device)
-    loader = Loader(dataset, pixels_of(method, world), kind, method.settings.workers)
-    return Evaluator(method, dataset, loader, world)
-
-
-def evaluator_for_pass(method: Method, dataset: Dataset, ids: np.ndarray, size: int, world: World) -> Evaluator:
-    """Return an evaluator whose decoder suits one pass over `ids`."""
-    plans = evaluation_plans(dataset, ids, method.settings, size, world)
-    decoder = choose_for_pass(dataset, plans, len(ids) // world.size, world.device)
-    return build_evaluator(method, dataset, world, decoder)
 
 
 @dataclass(frozen=True)
@@ -96,3 +55,16 @@ class Trained:
         if ids is None:
             return build_evaluator(self.method, dataset, self.world)
         return evaluator_for_pass(self.method, dataset, ids, self.position.image_size, self.world)
+
+
+def named_encoder(
+    dataset: Dataset, world: World, model: str | None, image_size: int | None, from_run: PathLike | None
+) -> Encoder:
+    """Return the encoder that a command's --model, --image-size and --from-run name."""
+    if from_run is None:
+        return default_encoder(dataset, world.device, model, image_size)
+    if model or image_size:
+        raise FastnoisyError("--from-run brings its own model and image size. Leave out --model and --image-size.")
+    method = Trained.load(from_run).method
+    backbone = method.module.backbone
+    return Encoder(f"{method.settings.model} of the run {from_run}", backbone.image_size, backbone)

@@ -281,7 +281,7 @@ def test_a_second_audit_reuses_the_features_and_keeps_an_edited_table(
     out = shutil.copytree(audited / "audit", tmp_path / "audit")
     (out / "issues.csv").write_text("my notes")
     fastnoisy.relabel(copy, decide(tmp_path, *((PATHS[n], "relabel", TRUTH[n]) for n in range(0, 60, 10))))
-    monkeypatch.delattr("fastnoisy.training.evaluation.Evaluator.features")
+    monkeypatch.delattr("fastnoisy.features.store._compute")
     summary = fastnoisy.audit(copy, out, model=pretrained_model)
     assert (summary["reviewed"], summary["flagged"]) == (6, 6)
     assert [path.read_text() for path in out.glob("issues-edited-*")] == ["my notes"]

@@ -15,14 +15,14 @@ from run_jobs import stopped_after
 import fastnoisy
 from fastnoisy import FastnoisyError
 from fastnoisy.distributed.world import World
-from fastnoisy.loading import trials
+from fastnoisy.loading import choice, trials
 from fastnoisy.loading.batches import Stream
 from fastnoisy.loading.cache import CachedDecoder
 from fastnoisy.loading.cpu_decoder import CpuDecoder
 from fastnoisy.loading.loader import choose_decoder
 from fastnoisy.models.backbone import Backbone
 from fastnoisy.shards.dataset import Dataset
-from fastnoisy.training import decoder_choice, trained
+from fastnoisy.training import building
 from fastnoisy.training.sizing import Footprint, footprint, gpu_batch_size
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="test_gpu.py has the GPU's side")
@@ -48,8 +48,8 @@ def test_the_cache_changes_no_weight_on_two_ranks(data, tmp_path):
 
 
 def test_a_cache_that_does_not_fit_is_left_off_or_refused(data, tmp_path, monkeypatch):
-    monkeypatch.setattr(decoder_choice, "_SMALL", 1000)
-    monkeypatch.setattr(decoder_choice, "_available_memory", lambda: 1000)
+    monkeypatch.setattr(choice, "_SMALL", 1000)
+    monkeypatch.setattr(choice, "_available_memory", lambda: 1000)
     with pytest.raises(FastnoisyError, match="--cache on needs"):
         fastnoisy.train(data, tmp_path / "run", cache="on", **TINY)
     assert not (tmp_path / "run").exists()
@@ -80,19 +80,19 @@ def test_trials_survive_a_crash_and_refuse_wrong_pixels(data, monkeypatch):
 def test_the_choice_lasts_until_the_decoder_crashes_the_run(data, tmp_path, monkeypatch):
     rates = {"torchvision": {"images_per_second": 1}, "dali": {"images_per_second": 2}}
     options = TINY | {"epochs": 3, "cache": "off"}
-    monkeypatch.setattr(decoder_choice, "_has_choice", lambda device: True)
-    monkeypatch.setattr(decoder_choice, "run_trials", lambda *_: rates)
+    monkeypatch.setattr(choice, "has_choice", lambda device: True)
+    monkeypatch.setattr(choice, "run_trials", lambda *_: rates)
     with stopped_after(1):
         fastnoisy.train(data, tmp_path, **options)
     script = (
         "import ctypes, fastnoisy\n"
-        "from fastnoisy.training import decoder_choice; from fastnoisy.loading import dali_decoder\n"
-        "decoder_choice._has_choice, decoder_choice.run_trials = lambda device: True, None\n"
+        "from fastnoisy.loading import choice, dali_decoder\n"
+        "choice.has_choice, choice.run_trials = lambda device: True, None\n"
         "dali_decoder.DaliDecoder.decode = lambda *_: ctypes.string_at(0)\n"
         f"fastnoisy.train({str(data)!r}, {str(tmp_path)!r}, **{options})"
     )
     assert python("-c", script, check=False).returncode == -11
-    monkeypatch.setattr(decoder_choice, "run_trials", None)
+    monkeypatch.setattr(choice, "run_trials", None)
     summary = fastnoisy.train(data, tmp_path, **options)
     assert (summary["loader"], summary["epochs"]) == ("torchvision", 3)
     assert summary["decoder_trials"] == rates | {"dali": {"fault": "crashed during the run"}}
@@ -126,7 +126,7 @@ def test_the_batch_fits_and_divides_among_the_ranks(each, ranks, samples):
 
 def test_an_unset_batch_size_sets_the_learning_rate_and_stays_on_resume(data, tmp_path, monkeypatch):
     options = TINY | {"batch_size": None}
-    monkeypatch.setattr(trained, "default_batch_size", lambda *_: 16)
+    monkeypatch.setattr(building, "default_batch_size", lambda *_: 16)
     with stopped_after(1):
         fastnoisy.train(data, tmp_path, **options)
     monkeypatch.undo()

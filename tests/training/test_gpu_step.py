@@ -11,9 +11,9 @@ from fastnoisy.kernels import discrepancy_loss, expert_input, held_rows
 from fastnoisy.loading.batches import Batch
 from fastnoisy.methods import METHODS, find_method
 from fastnoisy.settings import Settings
+from fastnoisy.training.building import build_method
 from fastnoisy.training.capture import capture
 from fastnoisy.training.engines import choose_engine
-from fastnoisy.training.trained import build_method
 
 pytestmark = pytest.mark.gpu
 REPLAYABLE = [name for name in METHODS if vars(find_method(name)).get("replayable")]

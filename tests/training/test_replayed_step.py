@@ -15,8 +15,8 @@ from fastnoisy.methods import METHODS
 from fastnoisy.methods.ce import CrossEntropy
 from fastnoisy.settings import Settings
 from fastnoisy.training import api, hardware, replayed_step
+from fastnoisy.training.building import build_method
 from fastnoisy.training.capture import NoReadsBack
-from fastnoisy.training.trained import build_method
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="test_gpu_step.py has the real graph")
 pytest.importorskip("micro_model")

@@ -5,10 +5,10 @@ from collections.abc import Callable, Mapping
 from typing import ClassVar
 
 import torch
-from torch import nn
 
 from fastnoisy.distributed.world import World
 from fastnoisy.loading.batches import Batch
+from fastnoisy.models.classifier import Classifier
 from fastnoisy.settings import Settings
 from fastnoisy.training.engines.guard import Guard
 from fastnoisy.training.optimization import build_optimizer
@@ -20,7 +20,7 @@ LossOf = Callable[[tuple[torch.Tensor, ...]], torch.Tensor]
 class Engine(ABC):
     name: ClassVar[str]
 
-    def __init__(self, module: nn.Module, settings: Settings, world: World) -> None:
+    def __init__(self, module: Classifier, settings: Settings, world: World) -> None:
         self.module, self.settings, self.world = module, settings, world
         self.optimizer = build_optimizer(module, settings)
         self.guard = Guard(self.optimizer, world)

@@ -2,11 +2,11 @@
 
 from contextlib import nullcontext
 
-from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from fastnoisy.distributed.world import World
 from fastnoisy.loading.batches import Batch
+from fastnoisy.models.classifier import Classifier
 from fastnoisy.settings import Settings
 from fastnoisy.training.engines.base import Engine, LossOf, State
 from fastnoisy.training.optimization import read_moments, write_moments
@@ -15,7 +15,7 @@ from fastnoisy.training.optimization import read_moments, write_moments
 class TorchEngine(Engine):
     name = "torch"
 
-    def __init__(self, module: nn.Module, settings: Settings, world: World) -> None:
+    def __init__(self, module: Classifier, settings: Settings, world: World) -> None:
         super().__init__(module, settings, world)
         self._ddp = None
         if world.size > 1:

@@ -6,13 +6,13 @@ from torch import nn
 from fastnoisy.distributed.world import World
 from fastnoisy.training.engines.base import State
 from fastnoisy.training.engines.guard import Guard
-from fastnoisy.training.optimization import read_moments, write_moments
+from fastnoisy.training.optimization import read_moments, trainable, write_moments
 
 
 class ReplicatedModel:
     def __init__(self, module: nn.Module, lr: float, world: World) -> None:
         self._module, self._world = module, world
-        self._parameters = list(module.parameters())
+        self._parameters = list(trainable(module).values())
         self.optimizer = torch.optim.Adam(self._parameters, lr, fused=True)
         self.guard = Guard(self.optimizer, world)
 

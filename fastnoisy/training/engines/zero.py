@@ -12,10 +12,11 @@ from torch import nn
 
 from fastnoisy.distributed.world import World, ensure_process_group
 from fastnoisy.loading.batches import Batch
+from fastnoisy.models.classifier import Classifier
 from fastnoisy.settings import Settings
 from fastnoisy.training.engines import gloo
 from fastnoisy.training.engines.base import Engine, LossOf, State
-from fastnoisy.training.optimization import blank_state, moment_names
+from fastnoisy.training.optimization import blank_state, moment_names, trainable
 
 os.environ.setdefault("DS_ACCELERATOR", "cuda" if torch.cuda.is_available() else "cpu")
 with redirect_stdout(sys.stderr):  # its log handlers keep the stream that they find, and stdout is for results
@@ -33,7 +34,7 @@ _BUCKET = 6_000_000
 class ZeroEngine(Engine):
     name = "deepspeed"
 
-    def __init__(self, module: nn.Module, settings: Settings, world: World) -> None:
+    def __init__(self, module: Classifier, settings: Settings, world: World) -> None:
         super().__init__(module, settings, world)
         ensure_process_group(world.device)
         os.environ.setdefault("LOCAL_RANK", str(world.device.index or 0))
@@ -57,7 +58,7 @@ class ZeroEngine(Engine):
         }
         with redirect_stdout(sys.stderr):
             self._engine: Any = deepspeed.initialize(model=module, optimizer=self.optimizer, config=config)[0]
-        self._zero, self._parameters = self._engine.optimizer, dict(module.named_parameters())
+        self._zero, self._parameters = self._engine.optimizer, trainable(module)
         if world.device.type == "cpu":
             backend = deepspeed.comm.comm.cdb
             backend.reduce, backend.reduce_scatter_tensor = gloo.reduce, gloo.reduce_scatter
@@ -71,11 +72,14 @@ class ZeroEngine(Engine):
         weights = self.module.state_dict()
         if self.settings.zero_stage == 3:
             weights |= {name: utils.safe_get_full_fp32_param(p) for name, p in self._parameters.items()}
+            frozen = {name: p for name, p in self.module.named_parameters() if name not in self._parameters}
+            with deepspeed.zero.GatheredParameters(list(frozen.values())):  # they have no fp32 copy
+                weights |= {name: parameter.detach().clone() for name, parameter in frozen.items()}
         return weights
 
     @torch.no_grad()
     def load_weights(self, weights: State) -> None:
-        with deepspeed.zero.GatheredParameters(list(self._parameters.values()), modifier_rank=0):
+        with deepspeed.zero.GatheredParameters(list(self.module.parameters()), modifier_rank=0):
             for name, tensor in self.module.state_dict().items():
                 tensor.copy_(weights[name])
         for name, parameter in self._parameters.items():

@@ -1,0 +1,65 @@
+"""What `train` says before it starts, and what it writes to summary.json."""
+
+from typing import Any
+
+import numpy as np
+
+from fastnoisy.console import say
+from fastnoisy.loading.cache import CachedDecoder
+from fastnoisy.settings import Settings
+from fastnoisy.shards.dataset import Dataset
+from fastnoisy.shards.labels import Labels
+from fastnoisy.training.checkpoints import Position
+from fastnoisy.training.engines.base import Engine
+from fastnoisy.training.evaluation import Evaluator, headline_samples, label_kind
+
+
+def describe_setup(
+    evaluator: Evaluator, engine: Engine, labels: Labels, val: np.ndarray, is_held_out: bool
+) -> dict[str, Any]:
+    settings = evaluator.method.settings
+    dataset = evaluator.dataset
+    used = {"given": len(labels.with_given()), "verified": len(labels.with_verified())}
+    if labels.reviewed.any():
+        used["reviewed"] = int(labels.reviewed.sum())
+    val_labels = label_kind(dataset.labels, val[headline_samples(dataset, val)[0]])
+    return {
+        "method": settings.method,
+        "model": settings.model,
+        "labels_used": used,
+        "label_version": dataset.label_version,
+        "val": {"samples": len(val), "labels": val_labels, "held_out_of_train": is_held_out},
+        "ranks": evaluator.world.size,
+        "device": evaluator.world.device.type,
+        "engine": engine.name,
+        "loader": evaluator.loader.decoder.name,
+        "cached": isinstance(evaluator.loader.decoder, CachedDecoder),
+    }
+
+
+def describe_progress(position: Position) -> dict[str, Any]:
+    return {
+        "epochs": position.epoch,
+        "steps": position.step,
+        "backbone_images": position.backbone_images,
+        "seconds": position.seconds,
+        "checkpoint_stall_seconds": position.stall_seconds,
+        "best_epoch": position.best_epoch,
+        "best_val_accuracy": position.best_val_accuracy,
+        "last_val_accuracy": position.val_accuracy,
+    }
+
+
+def announce(setup: dict[str, Any], settings: Settings, dataset: Dataset) -> None:
+    labels = "{given} given and {verified} verified labels".format(**setup["labels_used"])
+    machine = "{ranks} x {device}, {engine} engine, {loader} decoder".format(**setup)
+    cache = ", cached" if setup["cached"] else ""
+    say(
+        f"Training {settings.model} with {settings.method} on {labels}: "
+        f"{machine}{cache}, batch size {settings.batch_size}."
+    )
+    if setup["val"]["held_out_of_train"]:
+        held_out = "{samples} training samples with {labels} labels".format(**setup["val"])
+        say(f"There is no val split, so {held_out} are held out.")
+    if not len(dataset.split("test")):
+        say("There is no test split, so `fastnoisy eval` will need --split val or --data.")
