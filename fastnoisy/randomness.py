@@ -40,7 +40,8 @@ def stratified(ids: np.ndarray, labels: np.ndarray, count: int, *key: int | str)
 
 def draw_from_rows(matrix: np.ndarray, rows: np.ndarray, ids: np.ndarray, *key: int | str) -> np.ndarray:
     """Draw a column for each id, with the probabilities in its row of the matrix."""
-    columns, rows = matrix.shape[1], rows.astype(np.int64)
+    columns = matrix.shape[1]
+    rows = rows.astype(np.int64)
     # Each row sums to 1, so the running sum of the whole matrix passes through row t between t and t + 1.
     places = np.searchsorted(matrix.cumsum(), rows + uniform(ids, *key), side="right")
     return np.clip(places - rows * columns, 0, columns - 1)

@@ -25,7 +25,9 @@ def audit(data: PathLike, out: PathLike, **options: Any) -> dict[str, Any]:
     """
     if options.get("from_run") is not None:
         options["from_run"] = str(options["from_run"])
-    settings, dataset, folder = validate(AuditSettings, options), Dataset(data), locate(out)
+    settings = validate(AuditSettings, options)
+    dataset = Dataset(data)
+    folder = locate(out)
     if len(dataset.classes) > MAX_CLASSES:
         raise FastnoisyError(f"An audit takes up to {MAX_CLASSES} classes, not {len(dataset.classes)}.")
     labels = dataset.labels.only(dataset.split("train"))

@@ -52,7 +52,8 @@ def decisions(tasks: Any, source: object) -> Iterator[tuple[str, str, str, str, 
     try:
         for number, entry in enumerate(tasks, 1):
             for answers in _answers(entry):
-                where, path = f"task {number}", str(entry.get("data", entry)["path"])
+                where = f"task {number}"
+                path = str(entry.get("data", entry)["path"])
                 image_id = str(entry.get("data", entry).get("image_id") or "")
                 if _DROP in answers.get("action", ()):
                     yield where, path, _DROP, "", image_id

@@ -17,7 +17,10 @@ def find_near_duplicates(parts: Parts, ids: np.ndarray) -> tuple[np.ndarray, np.
 
     Samples are sorted by the signs of random projections, several times over, and compared with their neighbours.
     """
-    generator, sketches, centre, projection = torch.Generator().manual_seed(0), [], None, None
+    generator = torch.Generator().manual_seed(0)
+    sketches = []
+    centre = None
+    projection = None
     for _, features in parts(ids):
         features = features.float().cpu()
         if centre is None or projection is None:

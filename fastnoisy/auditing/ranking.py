@@ -29,9 +29,12 @@ class Ranking:
 
 def rank_labels(parts: Parts, labels: Labels, classes: int, seed: int = 0) -> Ranking:
     """A reviewed sample's label is settled, so it counts as noise that was there, but is no suspect any more."""
-    fitted, ids = choose_fitted(labels.with_any(), labels, classes, seed), labels.with_given()
+    fitted = choose_fitted(labels.with_any(), labels, classes, seed)
+    ids = labels.with_given()
     model = fit_label_model(Samples.of(torch.cat([rows for _, rows in parts(fitted)]), fitted, labels), classes)
-    errors, others, joint = [], [], torch.zeros_like(model.confusion)
+    errors = []
+    others = []
+    joint = torch.zeros_like(model.confusion)
     for own, features in parts(ids):
         samples = Samples.of(features, own, labels)
         beliefs = model.posterior(samples)
@@ -39,7 +42,8 @@ def rank_labels(parts: Parts, labels: Labels, classes: int, seed: int = 0) -> Ra
         errors.append(wrong.sum(1).clamp(max=1).cpu().numpy())
         others.append(beliefs.classes.gather(1, wrong.argmax(1, keepdim=True))[:, 0].cpu().numpy())
         joint.index_put_((beliefs.classes, samples.given[:, None]), beliefs.values, accumulate=True)
-    error, is_reviewed = np.concatenate(errors), labels.reviewed[ids]
+    error = np.concatenate(errors)
+    is_reviewed = labels.reviewed[ids]
     error[is_reviewed] = 0
     flagged = error >= flagging_threshold(error[labels.verified[ids] == ABSENT])
     suggested = np.where(flagged, np.concatenate(others), labels.best()[ids])

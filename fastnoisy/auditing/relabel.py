@@ -74,7 +74,8 @@ def _apply(dataset: Dataset, file: Place, overrule: bool) -> None:
     if not is_new.any():
         return
     ids, labels, verified = ids[is_new], labels[is_new], dataset.labels.verified[ids[is_new]]
-    dropped, accepted = int((labels == ABSENT).sum()), int(((labels == _own(dataset, ids)) & (labels != ABSENT)).sum())
+    dropped = int((labels == ABSENT).sum())
+    accepted = int(((labels == _own(dataset, ids)) & (labels != ABSENT)).sum())
     counts = {"accepted": accepted, "relabelled": len(ids) - accepted - dropped, "dropped": dropped}
     versions.add_version(dataset.folder, ids, labels, {"source": file.name, **counts}, 0 if overrule else times[is_new])
     if replaced := int((is_reviewed[is_new] | ((verified != ABSENT) & (verified != labels))).sum()):
@@ -114,7 +115,8 @@ def _resolve(dataset: Dataset, file: Place) -> tuple[np.ndarray, np.ndarray, np.
                 "decisions. If it is the same picture at another size, delete the `image_id` column.",
             )
     own = _own(dataset, ids)
-    resolve, meanings = partial(_meaning, {name: n for n, name in enumerate(dataset.classes)}), {}
+    resolve = partial(_meaning, {name: n for n, name in enumerate(dataset.classes)})
+    meanings = {}
     labels = np.empty(len(ids), np.int32)
     for number, row in enumerate(rows):
         if (pair := (row.action, row.label)) not in meanings:
@@ -130,7 +132,8 @@ def _resolve(dataset: Dataset, file: Place) -> tuple[np.ndarray, np.ndarray, np.
     _, firsts, inverse = np.unique(ids[deciding], return_index=True, return_inverse=True)
     firsts = deciding[firsts]
     if len(clashes := np.flatnonzero(labels[deciding] != labels[firsts][inverse])):
-        later, first = deciding[clashes[0]], firsts[inverse[clashes[0]]]
+        later = deciding[clashes[0]]
+        first = firsts[inverse[clashes[0]]]
         raise refuse(later, f"{rows[later].path!r} has another decision on {rows[first].where}. Keep one.")
     return ids[firsts], labels[firsts], np.array([rows[number].time for number in firsts], np.int64)
 

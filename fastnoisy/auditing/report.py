@@ -26,7 +26,9 @@ _FEWEST_SUSPECTS = 24
 
 
 def write_tables(out: Place, dataset: Dataset, ranking: Ranking, pairs: np.ndarray, similarity: np.ndarray) -> None:
-    names, given, best = np.array(dataset.classes, object), dataset.labels.given, dataset.labels.best()
+    names = np.array(dataset.classes, object)
+    given = dataset.labels.given
+    best = dataset.labels.best()
     header = ("path", "given_label", "suggested_label", "error_probability", "flagged")
     columns = [dataset.keys(ranking.ids), names[given[ranking.ids]], names[ranking.suggested]]
     columns += [
@@ -44,7 +46,9 @@ def write_tables(out: Place, dataset: Dataset, ranking: Ranking, pairs: np.ndarr
 def write_report(
     out: Place, dataset: Dataset, ranking: Ranking, pairs: np.ndarray, summary: dict[str, Any], most: int
 ) -> None:
-    classes, labels, joint = dataset.classes, dataset.labels, ranking.joint
+    classes = dataset.classes
+    labels = dataset.labels
+    joint = ranking.joint
     places = np.flatnonzero(labels.verified[ranking.ids] == ABSENT)  # the others need no review
     places = places[: min(max(ranking.flagged[places].sum(), _FEWEST_SUSPECTS), most)]
     suspects = [
@@ -58,7 +62,8 @@ def write_report(
         )
     ]
     twins = _show(dataset, pairs[:_MOST_PAIRS].ravel())
-    totals, wrong = joint.sum(0), joint.sum(0) - joint.diagonal()
+    totals = joint.sum(0)
+    wrong = joint.sum(0) - joint.diagonal()
     by_class = [
         {
             "name": classes[label],

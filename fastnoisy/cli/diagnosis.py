@@ -67,7 +67,8 @@ def _attempt(check: Callable[[], str], fix: str) -> dict[str, Any]:
 
 
 def _device(world: World) -> str:
-    device, precision = world.device, str(compute_dtype("auto", world.device)).removeprefix("torch.")
+    device = world.device
+    precision = str(compute_dtype("auto", world.device)).removeprefix("torch.")
     torch.ones(1, device=device).sum().item()
     name = "no GPU; for one, install a CUDA build of torch and check nvidia-smi"
     if device.type == "cuda":
@@ -98,7 +99,8 @@ def _kernels(world: World) -> str:
 
 def _data(data: PathLike) -> str:
     dataset = Dataset(data)
-    samples, started = np.unique(np.linspace(0, len(dataset) - 1, 32, dtype=int)).tolist(), time.perf_counter()
+    samples = np.unique(np.linspace(0, len(dataset) - 1, 32, dtype=int)).tolist()
+    started = time.perf_counter()
     for sample in samples:
         dataset.read(sample)
     each = (time.perf_counter() - started) / len(samples)
@@ -106,7 +108,8 @@ def _data(data: PathLike) -> str:
 
 
 def _all_reduce(world: World) -> str:
-    gradients, times = torch.zeros(_GRADIENT_BYTES // 4, device=world.device), []
+    gradients = torch.zeros(_GRADIENT_BYTES // 4, device=world.device)
+    times = []
     for _ in range(4):
         started = time.perf_counter()
         world.sum(gradients)[0].item()

@@ -78,7 +78,8 @@ def _digits() -> dict[str, np.ndarray]:
     """Return the images by their paths."""
     from sklearn.datasets import load_digits
 
-    digits, images = load_digits(), {}
+    digits = load_digits()
+    images = {}
     for place, row in enumerate(shuffled(np.arange(len(digits.target)), "demo")):
         split = "test" if place < 360 else "val" if place < 540 else "train"
         images[f"{split}/{digits.target[row]}/{row}.png"] = (digits.images[row] * 255 / 16).astype(np.uint8)

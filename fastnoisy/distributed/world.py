@@ -113,7 +113,9 @@ def ensure_process_group(device: torch.device) -> None:
     if dist.is_initialized():
         return
     store: dist.Store
-    store, rank, size = dist.HashStore(), 0, 1
+    store = dist.HashStore()
+    rank = 0
+    size = 1
     if int(os.environ.get("WORLD_SIZE", "1")) > 1:
         store, rank, size = next(dist.rendezvous("env://"))
         store = dist.PrefixStore(_agree_on_attempt(store, rank, size), store)

@@ -31,8 +31,10 @@ def discrepancy_loss(
 
 
 def _reference(logits_a: torch.Tensor, logits_b: torch.Tensor, weights: torch.Tensor | None) -> torch.Tensor:
-    log_p, log_q = widened(logits_a).log_softmax(1), widened(logits_b).log_softmax(1)
-    p, q = log_p.exp(), log_q.exp()
+    log_p = widened(logits_a).log_softmax(1)
+    log_q = widened(logits_b).log_softmax(1)
+    p = log_p.exp()
+    q = log_q.exp()
     m = (p + q) / 2
     # JSD = H(m) - (H(p) + H(q)) / 2, so half of each entropy is left.
     rows = -(m * m.clamp(min=1e-37).log() + (p * log_p + q * log_q) / 2).sum(1)

@@ -68,7 +68,9 @@ class CachedDecoder(Decoder):
 
     def _crop_in_threads(self, plan: Plan, places: np.ndarray) -> torch.Tensor:
         flat = self._buffer.numpy()
-        starts, ends, heights = self._starts[places], self._starts[places + 1], self._heights[places]
+        starts = self._starts[places]
+        ends = self._starts[places + 1]
+        heights = self._heights[places]
         return self._cpu.crop(plan, lambda row: flat[starts[row] : ends[row]].reshape(heights[row], -1, 3))
 
     def _crop_with_triton(self, plan: Plan, places: np.ndarray) -> torch.Tensor:
@@ -76,9 +78,7 @@ class CachedDecoder(Decoder):
         from fastnoisy.loading.gpu_decoders import crop_on_device
 
         heights, widths = self._heights[places], self._widths[places]
-        address, strides, shape = (
-            self._buffer.data_ptr() + self._starts[places],
-            (1, 3 * widths, 3),
-            (3, heights, widths),
-        )
+        address = self._buffer.data_ptr() + self._starts[places]
+        strides = (1, 3 * widths, 3)
+        shape = (3, heights, widths)
         return crop_on_device(np.stack(np.broadcast_arrays(address, *strides, *shape), 1), plan, self.pixels)

@@ -58,7 +58,8 @@ class CpuDecoder(WholeImageDecoder):
         return self.crop(plan, self._reader(plan.ids.tolist()))
 
     def whole_images(self, ids: list[int]) -> list[torch.Tensor]:
-        image_of, images = self._reader(ids), {}
+        image_of = self._reader(ids)
+        images = {}
 
         def keep(row: int) -> None:
             images[row] = torch.from_numpy(image_of(row).transpose(2, 0, 1))
@@ -68,9 +69,12 @@ class CpuDecoder(WholeImageDecoder):
 
     def crop(self, plan: Plan, image_of: Callable[[int], np.ndarray]) -> torch.Tensor:
         """Return the plan's batch, given the whole image of each of its rows."""
-        count, size = len(plan.ids), plan.size
+        count = len(plan.ids)
+        size = plan.size
         batch = torch.empty(count, size, size, 3, dtype=torch.uint8, pin_memory=self.pixels.device.type == "cuda")
-        out, windows, flips = batch.numpy(), plan.windows.tolist(), plan.flips.tolist()
+        out = batch.numpy()
+        windows = plan.windows.tolist()
+        flips = plan.flips.tolist()
 
         def fill(row: int) -> None:
             left, top, width, height = windows[row]

@@ -18,7 +18,8 @@ def _folder() -> Path:
 @contextmanager
 def watched(run_id: str, rank: int, decoder: str) -> Iterator[None]:
     """Send the report of a fatal signal to a file on this node. It stays only if the process dies in the block."""
-    path, was_enabled = _folder() / f"{run_id}.{rank}.{decoder}", faulthandler.is_enabled()
+    path = _folder() / f"{run_id}.{rank}.{decoder}"
+    was_enabled = faulthandler.is_enabled()
     with ExitStack() as stack:
         with suppress(OSError):  # a node with no writable cache can still train
             path.parent.mkdir(parents=True, exist_ok=True)

@@ -40,7 +40,8 @@ class DaliDecoder(Decoder):
         self._pipeline = None  # one bad sample leaves it invalid
 
     def decode(self, plan: Plan) -> torch.Tensor:
-        count, device = len(plan.ids), self.pixels.device
+        count = len(plan.ids)
+        device = self.pixels.device
         if self._pipeline is None or self._pipeline.max_batch_size < count:
             self._pipeline = self._build(plan.ids)
         left, top, width, height = plan.windows.astype(np.float32).T

@@ -15,7 +15,8 @@ class Pixels:
     """The form in which a network wants its images: `uint8 * scale + shift`, of a dtype, on a device."""
 
     def __init__(self, mean: Sequence[float], std: Sequence[float], dtype: torch.dtype, device: torch.device) -> None:
-        self.dtype, self.device = dtype, device
+        self.dtype = dtype
+        self.device = device
         self.scale = (1 / (255 * torch.tensor(std))).to(device)
         self.shift = (-torch.tensor(mean) / torch.tensor(std)).to(device)
 
@@ -24,7 +25,9 @@ class Pixels:
         images = images.to(self.device, non_blocking=True)
         # Whole lines, because a broadcast along an axis of 3 is not vectorised.
         width = images.shape[2]
-        lines, scale, shift = images.view(-1, 3 * width), self.scale.repeat(width), self.shift.repeat(width)
+        lines = images.view(-1, 3 * width)
+        scale = self.scale.repeat(width)
+        shift = self.shift.repeat(width)
         out = torch.empty_like(lines, dtype=self.dtype)
         if lines.is_cuda:
             torch.addcmul(shift, lines, scale, out=out)
@@ -40,7 +43,9 @@ class Decoder(ABC):
     name: str
 
     def __init__(self, dataset: Images, pixels: Pixels, workers: int) -> None:
-        self.dataset, self.pixels, self.workers = dataset, pixels, workers
+        self.dataset = dataset
+        self.pixels = pixels
+        self.workers = workers
 
     def reset(self) -> None:  # noqa: B027
         """Let go of whatever a failed batch may have left broken."""

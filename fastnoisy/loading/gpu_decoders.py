@@ -63,12 +63,14 @@ class NvimgcodecDecoder(_BatchedJpegDecoder):
         self._buffers: list[Any] = []
 
     def reset(self) -> None:
-        self._decoder, self._buffers = None, []
+        self._decoder = None
+        self._buffers = []
 
     def _decode_jpegs(self, encoded: list[np.ndarray]) -> list[torch.Tensor]:
         from nvidia import nvimgcodec
 
-        device, stream = self.pixels.device, 0
+        device = self.pixels.device
+        stream = 0
         on_gpu = device.type == "cuda"
         if self._decoder is None:
             backends = None if on_gpu else [nvimgcodec.Backend(nvimgcodec.BackendKind.CPU_ONLY)]

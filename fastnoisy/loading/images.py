@@ -18,7 +18,8 @@ class Images(Protocol):
 
 class ImageList:
     def __init__(self, names: list[str], images: list[StoredImage]) -> None:
-        self._names, self._images = names, images
+        self._names = names
+        self._images = images
         self.width, self.height = np.array([(image.width, image.height) for image in images]).T
 
     def read_many(self, samples: list[int]) -> list[np.ndarray]:

@@ -18,7 +18,8 @@ WINDOW = 2
 
 def lane_order(shard_of: np.ndarray, stream: Stream, laps: int, seed: int, *key: int) -> np.ndarray:
     """Return `laps` visits of each of the stream's ids, a lap after another, in the order of the global batches."""
-    count, width = len(stream.ids), stream.batch_size
+    count = len(stream.ids)
+    width = stream.batch_size
     shards = np.arange(int(shard_of.max()) + 1)
     turn_of = np.argsort(np.argsort(hash_ids(shards, seed, "lanes"))).astype(shard_of.dtype)
     ids = np.sort(stream.ids)
@@ -27,7 +28,8 @@ def lane_order(shard_of: np.ndarray, stream: Stream, laps: int, seed: int, *key:
     order = np.empty(laps * count, ids.dtype)
     for lap in range(laps):
         lanes = np.resize(np.roll(lane_of_column, -(lap * count % width)), count)
-        places, ends = lap * count + np.argsort(lanes, kind="stable"), np.cumsum(np.bincount(lanes))[:-1]
+        places = lap * count + np.argsort(lanes, kind="stable")
+        ends = np.cumsum(np.bincount(lanes))[:-1]
         turns = hash_ids(shards, seed, *key, "shards", lap)
         for own, own_places in zip(np.split(ids, ends), np.split(places, ends), strict=True):
             starts = np.flatnonzero(np.diff(shard_of[own].astype(np.int64), prepend=-1))

@@ -90,11 +90,13 @@ class Loader:
     """
 
     def __init__(self, dataset: Images, pixels: Pixels, decoder: type[Decoder], workers: int | None = None) -> None:
-        self._device, self._on_gpu = pixels.device, pixels.device.type == "cuda"
+        self._device = pixels.device
+        self._on_gpu = pixels.device.type == "cuda"
         workers = workers or default_workers(self._device)
         self._reference = CpuDecoder(dataset, pixels, workers)
         self.decoder = self._reference if decoder is CpuDecoder else decoder(dataset, pixels, workers)
-        self._checked, self._failures = False, 0
+        self._checked = False
+        self._failures = 0
         self.waited = 0.0
         """Seconds that the caller has spent waiting for batches."""
         if self._on_gpu:
@@ -147,9 +149,11 @@ class Loader:
         if self.decoder is self._reference:
             return self._reference.decode(plan)
         try:
-            images, self._failures = self.decoder.decode(plan), 0
+            images = self.decoder.decode(plan)
+            self._failures = 0
         except Exception as error:  # if the data is at fault, torchvision fails too, and names the sample
-            images, self._failures = self._reference.decode(plan), self._failures + 1
+            images = self._reference.decode(plan)
+            self._failures = self._failures + 1
             if self._failures == _MOST_FAILURES:
                 return self._fall_back(images, f"failed {_MOST_FAILURES} times in a row ({error!r:.300})")
             self.decoder.reset()  # one odd file must not slow the rest of the run

@@ -51,7 +51,8 @@ def training_plans(
     first_step: int = 0,
 ) -> Iterator[Plan]:
     """Yield `settings.accumulation` plans for each step. The global batches are the same on any number of ranks."""
-    steps, key = steps_in_epoch(streams), (settings.seed, epoch)
+    steps = steps_in_epoch(streams)
+    key = (settings.seed, epoch)
     shard_of = dataset.shard if settings.order == "shards" else None
     orders = [_order(shard_of, stream, draws_before(stream, steps), *key, n) for n, stream in enumerate(streams)]
     passes = settings.accumulation
@@ -69,7 +70,9 @@ def training_plans(
         own = (o[places(stream, n, ahead)[1] % len(o)] for stream, o, n in zip(streams, orders, rows, strict=True))
         dataset.expect(np.hstack(list(own)).ravel(), ranks_on_node())
     for step, turn in itertools.product(range(first_step, steps), range(passes)):
-        ids, visits, weights = [], [], []
+        ids = []
+        visits = []
+        weights = []
         for number, (stream, order, count) in enumerate(zip(streams, orders, rows, strict=True)):
             in_batch, in_epoch = (x[turn * count : (turn + 1) * count] for x in places(stream, count, step))
             ids.append(order[in_epoch % len(order)])
@@ -85,7 +88,8 @@ def training_plans(
 def evaluation_plans(dataset: Dataset, ids: np.ndarray, settings: Settings, size: int, world: World) -> Iterator[Plan]:
     """Yield the same number of plans on each rank. Each id has weight 1 once, in a batch that no rank count changes."""
     batches = math.ceil(len(ids) / min(settings.global_batch, _MOST_IN_EVALUATION))
-    count, each = math.ceil(len(ids) / batches), math.ceil(batches / world.size)
+    count = math.ceil(len(ids) / batches)
+    each = math.ceil(batches / world.size)
     first = world.rank * each * count
     dataset.expect(ids[first : first + each * count], ranks_on_node())
     for start in range(first, first + each * count, count):

@@ -112,15 +112,14 @@ def trial(folder: Path, name: str) -> dict[str, Any]:
 
     saved = np.load(folder / "batches.npz", allow_pickle=False)
     images, plans = _load_batches(saved)
-    device, workers = torch.device(str(saved["device"])), int(saved["workers"])
+    device = torch.device(str(saved["device"]))
+    workers = int(saved["workers"])
     if device.type == "cuda":
         torch.cuda.set_device(device)
         torch.cuda.set_stream(torch.cuda.Stream(device))  # as in the loader's thread
     pixels = Pixels((0,) * 3, (1 / 255,) * 3, torch.float32, device)
-    decoder, reference = (
-        choose_decoder(name, device)(images, pixels, workers),
-        CpuDecoder(images, pixels, workers),
-    )
+    decoder = choose_decoder(name, device)(images, pixels, workers)
+    reference = CpuDecoder(images, pixels, workers)
     # All first and then the comparison, which shows a decoder that overwrites a batch in use.
     for plan, batch in zip(plans, [decoder.decode(plan) for plan in plans], strict=True):
         if fault := disagreement(batch, reference.decode(plan), pixels):
@@ -133,7 +132,8 @@ def trial(folder: Path, name: str) -> dict[str, Any]:
 
 def _during_a_capture(work: Callable[[], object], device: torch.device) -> None:
     """Fail if `work`, in another thread, breaks the capture of a CUDA graph."""
-    stream, counter = torch.cuda.current_stream(device), torch.zeros(1, device=device)
+    stream = torch.cuda.current_stream(device)
+    counter = torch.zeros(1, device=device)
     with ThreadPoolExecutor(1, initializer=torch.cuda.set_stream, initargs=(stream,)) as thread:
         thread.submit(torch.cuda.set_device, device).result()
         with torch.cuda.graph(torch.cuda.CUDAGraph(), capture_error_mode="thread_local"):
@@ -143,7 +143,8 @@ def _during_a_capture(work: Callable[[], object], device: torch.device) -> None:
 
 
 def _rate(decoder: Decoder, plans: list[Plan]) -> float:
-    count, started = 0, time.perf_counter()
+    count = 0
+    started = time.perf_counter()
     while time.perf_counter() - started < _TIMED_SECONDS:
         count += sum(len(decoder.decode(plan)) for plan in plans)
     getattr(torch, decoder.pixels.device.type).synchronize()

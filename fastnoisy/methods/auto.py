@@ -55,17 +55,21 @@ class Auto(Method):
         check_size("auto", classes)
 
     def prepare(self, labels: Labels, services: Services) -> None:
-        self.labels, self.ids, self.clean_ids = labels, labels.with_any(), labels.without_reviewed().with_verified()
+        self.labels = labels
+        self.ids = labels.with_any()
+        self.clean_ids = labels.without_reviewed().with_verified()
         self.best = torch.tensor(labels.best(), device=services.device).long()
         self.targets = self.state.targets = SampleTable(len(self.best), self.classes, services.cluster)
-        s, self.probes = self.settings, int(self.settings.pretrained)
+        s = self.settings
+        self.probes = int(self.settings.pretrained)
         has_clean = VERIFIED_FOR_EACH_CLASS * self.classes <= len(self.clean_ids) < len(self.ids) / 2
         self.tuning = s.epochs - self.probes - (has_clean and s.epochs >= 4)
         ends = {max(round(share * self.tuning), 1) for share in _REFRESH_AFTER[s.pretrained]}
         self.refreshes = {self.probes + end - 1 for end in ends if end < self.tuning or not s.pretrained}
 
     def stages(self) -> list[Stage]:
-        s, backbone = self.settings, self.module.backbone
+        s = self.settings
+        backbone = self.module.backbone
         grows = s.auto.progressive and not backbone.has_fixed_size and backbone.image_size >= _PROGRESSIVE_FROM
         return [
             Stage("probe", self.probes, progressive=False),

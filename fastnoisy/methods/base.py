@@ -91,7 +91,8 @@ class Method(ABC):
 
     def __init__(self, settings: Settings, backbone: Backbone, classes: int) -> None:
         """Build the networks. Evaluation does this too, with no labels."""
-        self.settings, self.classes = settings, classes
+        self.settings = settings
+        self.classes = classes
         self.module = self.build_module(backbone)
         """What the engine trains and shards."""
         self.extras = nn.ModuleDict()
@@ -154,7 +155,8 @@ class Method(ABC):
         """Return the verified ids that can make a stream of their own, or none. Reviewed suspects are left out."""
         if labels.holds_out_by_id:
             return labels.with_verified()
-        ids, samples = labels.without_reviewed().with_verified(), len(labels.with_any())
+        ids = labels.without_reviewed().with_verified()
+        samples = len(labels.with_any())
         enough = min(max(VERIFIED_FOR_EACH_CLASS * self.classes, _LEAST_CLEAN_SHARE * samples), samples / 2)
         return ids if len(ids) >= enough else ids[:0]
 
@@ -179,7 +181,8 @@ class GivenLabelMethod(Method):
             )
 
     def prepare(self, labels: Labels, services: Services) -> None:
-        self.ids, self.given = labels.with_given(), torch.tensor(labels.given, device=services.device).long()
+        self.ids = labels.with_given()
+        self.given = torch.tensor(labels.given, device=services.device).long()
 
     def start_epoch(self, epoch: int, stage: Stage) -> list[Stream]:
         return [self.main_stream(self.ids)]

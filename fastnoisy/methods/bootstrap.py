@@ -10,7 +10,8 @@ class Bootstrap(GivenLabelMethod):
     replayable = True
 
     def loss(self, outputs: Tensors, batch: Batch) -> dict[str, torch.Tensor]:
-        logits, own = outputs[0], self.settings.bootstrap
+        logits = outputs[0]
+        own = self.settings.bootstrap
         beta = (0.8 if own.hard else 0.95) if own.beta is None else own.beta
         # The soft target keeps its gradient. Without it, the term would have none.
         predicted = -logits.log_softmax(1).amax(1) if own.hard else entropy(logits)

@@ -34,10 +34,13 @@ def estimate_confusion(labels: Labels, classes: int) -> np.ndarray:
     both = labels.without_reviewed().with_both()
     true, given = labels.verified[both], labels.given[both]
     noise = ((true != given).sum() + 1) / (len(both) + 2)
-    prior, counts = np.full((classes, classes), noise / (classes - 1)), np.zeros((classes, classes))
+    prior = np.full((classes, classes), noise / (classes - 1))
+    counts = np.zeros((classes, classes))
     np.fill_diagonal(prior, 1 - noise)
     np.add.at(counts, (true, given), 1)
     totals = counts.sum(1, keepdims=True)
-    others, row_others, expected = counts[true, given] - 1, totals[true, 0] - 1, prior[true, given]
+    others = counts[true, given] - 1
+    row_others = totals[true, 0] - 1
+    expected = prior[true, given]
     strength = max(_PRIOR_STRENGTHS, key=lambda s: np.log((others + s * expected) / (row_others + s)).sum())
     return (counts + strength * prior) / (totals + strength)

@@ -50,7 +50,8 @@ class CoTeaching(GivenLabelMethod):
 
     def between(self, outputs: Tensors, batch: Batch) -> Tensors:
         """Select within the global batch, so that the number of ranks does not matter."""
-        given, rate = self.given[batch.ids], self.settings.coteaching.noise_rate
+        given = self.given[batch.ids]
+        rate = self.settings.coteaching.noise_rate
         if rate is None:
             self.noise.observe(outputs[0] + outputs[1], given, batch.weights)
         forgotten = self.risen * (self.noise.value().clamp(max=_MOST_FORGOTTEN) if rate is None else rate)
@@ -62,6 +63,7 @@ class CoTeaching(GivenLabelMethod):
         return *outputs, own[1], own[0], forgotten
 
     def loss(self, outputs: Tensors, batch: Batch) -> dict[str, torch.Tensor]:
-        (first, second, first_weights, second_weights, forgotten), given = outputs, self.given[batch.ids]
+        (first, second, first_weights, second_weights, forgotten) = outputs
+        given = self.given[batch.ids]
         loss = cross_entropy(first, given, first_weights) + cross_entropy(second, given, second_weights)
         return {"loss": loss, "forget_rate": forgotten * batch.weights.sum()}

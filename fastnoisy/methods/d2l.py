@@ -27,7 +27,8 @@ class D2L(GivenLabelMethod):
         self.alpha = self.remember("alpha", torch.ones((), device=services.device))
 
     def loss(self, outputs: Tensors, batch: Batch) -> dict[str, torch.Tensor]:
-        logits, weights = outputs[0], batch.weights
+        logits = outputs[0]
+        weights = batch.weights
         given, own = (cross_entropy(logits, labels, weights) for labels in (self.given[batch.ids], logits.argmax(1)))
         return {"loss": self.alpha * given + (1 - self.alpha) * own, "alpha": self.alpha * weights.sum()}
 
@@ -37,7 +38,8 @@ class D2L(GivenLabelMethod):
         features = services.features(ids)[np.argsort(hash_ids(ids, "batches"))]
         batches = features.tensor_split(max(len(ids) // _BATCH_SIZE, 1))
         self.lids[epoch] = lid = float(torch.cat([local_dimensions(batch) for batch in batches]).mean())
-        recent, has_turned = self.lids[max(epoch - self.window, 0) : epoch], bool(self.alpha < 1)
+        recent = self.lids[max(epoch - self.window, 0) : epoch]
+        has_turned = bool(self.alpha < 1)
         if not has_turned and epoch >= self.window and lid > recent.mean() + 2 * recent.std():
             services.restore("previous")
             has_turned = True

@@ -32,7 +32,8 @@ class TwoHeads(Classifier):
 
     def __init__(self, backbone: Backbone, classes: int, settings: DatSettings) -> None:
         super().__init__(backbone, classes, settings.head_width)
-        self.rival, self.alpha = build_head(backbone.features, classes, settings.head_width), settings.alpha
+        self.rival = build_head(backbone.features, classes, settings.head_width)
+        self.alpha = settings.alpha
         self.register_buffer("beta", torch.zeros(()), persistent=False)
 
     def forward(self, batch: Batch) -> Tensors:
@@ -60,7 +61,8 @@ class Dat(Method):
 
     def prepare(self, labels: Labels, services: Services) -> None:
         self.ids, self.clean_ids = shuffled(labels.with_any(), self.settings.seed, "rotation"), self.clean_set(labels)
-        self.labels, self.has_clean = torch.tensor(labels.best(), device=services.device), len(self.clean_ids) > 0
+        self.labels = torch.tensor(labels.best(), device=services.device)
+        self.has_clean = len(self.clean_ids) > 0
         self.noise = self.state.noise = NoiseRate(services.cluster)
 
     def start_epoch(self, epoch: int, stage: Stage) -> list[Stream]:
@@ -93,11 +95,11 @@ class Dat(Method):
 
     def loss(self, outputs: Tensors, batch: Batch) -> dict[str, torch.Tensor]:
         logits, rival, clean_a, clean_b = outputs
-        labels, weights, n = self.labels[batch.ids], batch.weights, batch.rows[0]
-        discrepancy, own = (
-            discrepancy_loss(clean_a, clean_b, self.settings.kernels, weights=weights[n:]),
-            self.settings.dat,
-        )
+        labels = self.labels[batch.ids]
+        weights = batch.weights
+        n = batch.rows[0]
+        discrepancy = discrepancy_loss(clean_a, clean_b, self.settings.kernels, weights=weights[n:])
+        own = self.settings.dat
         if (own.jsd, own.entropy) != (1, 1):
             entropies = ((entropy(clean_a) + entropy(clean_b)) * weights[n:]).sum()
             discrepancy = own.jsd * (discrepancy - entropies) + own.entropy * entropies

@@ -42,7 +42,8 @@ class ExpertNet(Method):
         check_pairs("expertnet", labels, classes)
 
     def prepare(self, labels: Labels, services: Services) -> None:
-        self.labels, self.confusion = labels, estimate_confusion(labels, self.classes)
+        self.labels = labels
+        self.confusion = estimate_confusion(labels, self.classes)
         for expert in (self.teacher, self.expert):
             expert.log_likelihood.copy_(torch.from_numpy(np.log(self.confusion.T)))
         self.untrained = copy.deepcopy(self.expert)
@@ -67,8 +68,11 @@ class ExpertNet(Method):
         return [main, self.second_stream(self.clean_ids, main)]
 
     def between(self, outputs: Tensors, batch: Batch) -> Tensors:
-        logits, given, true = outputs[0].detach(), self.given[batch.ids], self.true[batch.ids]
-        is_verified, true = true != ABSENT, true.clamp(min=0).long()
+        logits = outputs[0].detach()
+        given = self.given[batch.ids]
+        true = self.true[batch.ids]
+        is_verified = true != ABSENT
+        true = true.clamp(min=0).long()
         is_random = self.is_random[batch.ids]  # reviewed suspects would teach the Expert that given labels are wrong
         expert_loss = cross_entropy(self.teacher(logits, given), true, batch.weights * is_random)
         self.side.step(expert_loss)
@@ -109,9 +113,11 @@ def _hold_out(labels: Labels, share: float, seed: int) -> tuple[np.ndarray, np.n
 
 def _fit(expert: Expert, logits: torch.Tensor, given: torch.Tensor, true: torch.Tensor, is_judge: torch.Tensor) -> None:
     """Train on one half, and keep the step whose gain on the judging half is largest after two standard errors."""
-    judging, fitted = is_judge.nonzero()[:, 0], (~is_judge).nonzero()[:, 0]
+    judging = is_judge.nonzero()[:, 0]
+    fitted = (~is_judge).nonzero()[:, 0]
     optimizer = torch.optim.Adam(expert.parameters(), _FINAL_LR, fused=True)
-    best_gain, first = logits.new_zeros(()), None
+    best_gain = logits.new_zeros(())
+    first = None
     best = nn.utils.parameters_to_vector(expert.parameters()).detach()
     for _ in range(_FINAL_STEPS):
         losses = nn.functional.cross_entropy(expert(logits, given), true, reduction="none")

@@ -39,7 +39,8 @@ class Forward(GivenLabelMethod):
 
     def end_epoch(self, epoch: int, services: Services) -> None:
         if epoch + 1 == self.warm_up:
-            given, count = self.given.cpu().numpy(), min(len(self.ids), _MOST_LOGITS // self.classes)
+            given = self.given.cpu().numpy()
+            count = min(len(self.ids), _MOST_LOGITS // self.classes)
             ids = stratified(self.ids, given[self.ids], count, self.settings.seed, "anchors")
             self.confusion.copy_(anchor_confusion(services.logits(ids).softmax(1), self.given[ids]))
 

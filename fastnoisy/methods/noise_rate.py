@@ -44,7 +44,8 @@ class NoiseRate(nn.Module):
 
     def memorised(self) -> torch.Tensor:
         """Return the least share of the wrong labels that the network must have learnt, to agree so often."""
-        rate, disagreement = self.value(), self.counts[1, 0] / self.counts[1, 1].clamp(min=1e-6)
+        rate = self.value()
+        disagreement = self.counts[1, 0] / self.counts[1, 1].clamp(min=1e-6)
         return ((rate - disagreement) / rate.clamp(min=0.1)).clamp(min=0)
 
 

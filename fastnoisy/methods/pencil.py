@@ -37,10 +37,12 @@ class Pencil(GivenLabelMethod):
         return super().start_epoch(epoch, stage)
 
     def between(self, outputs: Tensors, batch: Batch) -> Tensors:
-        shifts, given = self.shifts.read(batch.ids), one_hot(self.given[batch.ids], self.classes)
+        shifts = self.shifts.read(batch.ids)
+        given = one_hot(self.given[batch.ids], self.classes)
         label_logits = self.first_logit * given + shifts
         if self.is_moving:
-            labels, predicted = label_logits.softmax(1), outputs[0].detach().softmax(1)
+            labels = label_logits.softmax(1)
+            predicted = outputs[0].detach().softmax(1)
             gradient = labels - predicted + self.settings.pencil.compatibility * (labels - given)
             self.shifts.write(batch, shifts - self.rate * gradient)
         return outputs[0], label_logits.log_softmax(1)

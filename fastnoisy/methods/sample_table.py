@@ -19,7 +19,8 @@ class SampleTable(nn.Module):
 
     def __init__(self, samples: int, classes: int, world: World) -> None:
         super().__init__()
-        self.classes, self.world = classes, world
+        self.classes = classes
+        self.world = world
         kept = max(BUDGET // (8 * samples), _FEWEST_KEPT)
         is_dense = classes <= 2 * kept
         shape = samples + 1, classes if is_dense else kept  # the last row takes the writes of filler rows

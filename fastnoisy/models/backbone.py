@@ -26,7 +26,8 @@ class Backbone(nn.Module):
         config = self.net.pretrained_cfg
         self.image_size: int = image_size or config["input_size"][-1]
         self.has_fixed_size: bool = config.get("fixed_input_size", False)
-        self.mean, self.std = config.get("mean", IMAGENET_DEFAULT_MEAN), config.get("std", IMAGENET_DEFAULT_STD)
+        self.mean = config.get("mean", IMAGENET_DEFAULT_MEAN)
+        self.std = config.get("std", IMAGENET_DEFAULT_STD)
         self.features: int = getattr(self.net, "head_hidden_size", None) or self.net.num_features
         self.fused = False
         """Train a plain ResNet through models/fused_resnet.py on a GPU, and models/resnet.py on a CPU."""

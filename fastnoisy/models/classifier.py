@@ -27,7 +27,8 @@ class Head(nn.Linear):
 class TwoLayerHead(nn.Module):
     def __init__(self, features: int, width: int, classes: int) -> None:
         super().__init__()
-        self.hidden, self.last = Head(features, width), Head(width, classes)
+        self.hidden = Head(features, width)
+        self.last = Head(width, classes)
 
     def forward(self, features: torch.Tensor, gain: float = 1.0) -> torch.Tensor:
         return self.last(self.hidden(features, gain).relu(), gain)
@@ -46,7 +47,8 @@ class Classifier(nn.Module):
 
     def __init__(self, backbone: Backbone, classes: int, head_width: int | None = None) -> None:
         super().__init__()
-        self.backbone, self.head = backbone, build_head(backbone.features, classes, head_width)
+        self.backbone = backbone
+        self.head = build_head(backbone.features, classes, head_width)
 
     def forward(self, batch: Batch) -> tuple[torch.Tensor, ...]:
         """Run the one training pass of a step."""

@@ -32,7 +32,8 @@ class GraphedCall:
     """
 
     def __init__(self, module: nn.Module, example: torch.Tensor, is_late: Callable[[str], bool]) -> None:
-        self.parameters, self.input = dict(module.named_parameters()), example.clone()
+        self.parameters = dict(module.named_parameters())
+        self.input = example.clone()
         self.early = _Part([name for name in self.parameters if not is_late(name)])
         self.late = _Part([name for name in self.parameters if is_late(name)])
 
@@ -50,15 +51,18 @@ class GraphedCall:
         self.forward = torch.cuda.CUDAGraph()
         with torch.cuda.graph(self.forward, **_CAPTURE):
             output, aliases, cuts = run()
-        self.output, self.upstream = output.detach(), torch.empty_like(output)
-        roots, upstream = [output], [self.upstream]
+        self.output = output.detach()
+        self.upstream = torch.empty_like(output)
+        roots = [output]
+        upstream = [self.upstream]
         for part, ends in ((self.late, cuts), (self.early, [])):
             with torch.cuda.graph(part.graph, self.forward.pool(), **_CAPTURE):
                 found = torch.autograd.grad(roots, [*ends, *(aliases[name] for name in part.names)], upstream)
                 part.gradients = [gradient.contiguous() for gradient in found[len(ends) :]]
             if not ends:
                 break
-            roots, upstream = ends, list(found[: len(ends)])
+            roots = ends
+            upstream = list(found[: len(ends)])
 
     def __call__(self, images: torch.Tensor) -> torch.Tensor:
         self.input.copy_(images)
@@ -75,12 +79,14 @@ class _Replay(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, output: torch.Tensor, upstream: torch.Tensor, part: _Part, *_: torch.Tensor) -> torch.Tensor:
-        ctx.upstream, ctx.part = upstream, part
+        ctx.upstream = upstream
+        ctx.part = part
         return output.clone()
 
     @staticmethod
     def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        part, ctx.part = ctx.part, None
+        part = ctx.part
+        ctx.part = None
         ctx.upstream.copy_(upstream)
         part.graph.replay()
         return upstream, None, None, *torch._foreach_mul(part.gradients, 1.0)

@@ -18,7 +18,8 @@ class Expert(nn.Module):
     def __init__(self, classes: int, width: int, backend: str) -> None:
         super().__init__()
         self.backend = backend
-        self.first, last = nn.Linear(2 * classes, width), nn.Linear(width, classes)
+        self.first = nn.Linear(2 * classes, width)
+        last = nn.Linear(width, classes)
         hidden = [module for _ in range(2) for module in (nn.LeakyReLU(), nn.Linear(width, width))]
         self.rest = nn.Sequential(*hidden, nn.LeakyReLU(), last)
         nn.init.zeros_(last.weight)

@@ -24,7 +24,8 @@ def fused_features(model: Any, images: torch.Tensor, cuts: list[torch.Tensor] | 
     closings += [block.downsample[0] for block in bottlenecks if block.downsample is not None]
     cast = pointwise_weights([block.conv1 for block in bottlenecks], closings, images.dtype)
     with torch.autocast(images.device.type, enabled=False):
-        x, junction = pooled_batch_norm(_stem_convolve(images.permute(0, 2, 3, 1), model.conv1), model.bn1), None
+        x = pooled_batch_norm(_stem_convolve(images.permute(0, 2, 3, 1), model.conv1), model.bn1)
+        junction = None
         for block in blocks_of(model):
             if cuts is not None and block is model.layer3[0]:
                 cuts.append(x)

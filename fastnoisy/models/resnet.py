@@ -49,5 +49,6 @@ def _layer(x: torch.Tensor, conv: nn.Conv2d, norm: nn.BatchNorm2d) -> torch.Tens
 
 def _widen(x: torch.Tensor, conv: nn.Conv2d, norm: nn.BatchNorm2d) -> torch.Tensor:
     # The covariance costs the square of the channels, so it is as fast as BatchNorm only with few, and many pixels.
-    channels, pixels = x.shape[1], x[:, 0].numel() // conv.stride[0] ** 2
+    channels = x.shape[1]
+    pixels = x[:, 0].numel() // conv.stride[0] ** 2
     return folded_batch_norm(x, conv, norm) if channels <= 128 and pixels >= 8 * channels else norm(conv(x))

@@ -36,7 +36,9 @@ class _Unrolled(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, weight: torch.Tensor, taps: list[_Tap], pixels: tuple[int, int], dtype: Any) -> torch.Tensor:
-        ctx.taps, ctx.weight_shape, ctx.dtype = taps, weight.shape, weight.dtype
+        ctx.taps = taps
+        ctx.weight_shape = weight.shape
+        ctx.dtype = weight.dtype
         ctx.blocks_shape = (pixels[0], weight.shape[0], pixels[1], weight.shape[1])
         blocks = weight.new_zeros(ctx.blocks_shape, dtype=dtype)
         for tap in taps:

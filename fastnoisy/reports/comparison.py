@@ -90,10 +90,15 @@ def _spread(values: Sequence[float | None]) -> dict[str, float | None] | None:
 
 
 def _examine(run: RunFolder, data: PathLike | None, split: str, with_figures: bool) -> dict[str, Any]:
-    summary, best, last = read_json(run.summary), Trained.load(run.path, "best"), Trained.load(run.path, "last")
+    summary = read_json(run.summary)
+    best = Trained.load(run.path, "best")
+    last = Trained.load(run.path, "last")
     exam = Exam(run.path, data)
-    dataset, chosen = exam.dataset, exam.select(split)
-    ids, labels, evaluator = chosen.ids, chosen.labels, last.evaluator(dataset)
+    dataset = exam.dataset
+    chosen = exam.select(split)
+    ids = chosen.ids
+    labels = chosen.labels
+    evaluator = last.evaluator(dataset)
     score = last_score = best.evaluator(dataset).score(
         ids, labels, best.classes, best.position.image_size, confusion=True
     )
@@ -116,7 +121,8 @@ def _examine(run: RunFolder, data: PathLike | None, split: str, with_figures: bo
     if with_figures:
         pairs, counts = score["confusion"]
         result["confusion"] = confusion_view(pairs, counts, best.classes)
-        train, scored = divided.splits.train if divided else ids[:0], ids[headline_samples(dataset, ids)[0]]
+        train = divided.splits.train if divided else ids[:0]
+        scored = ids[headline_samples(dataset, ids)[0]]
         result["picture"] = _picture(
             last, evaluator, exam.labels(np.concatenate([train, scored])), train, scored, split
         )
@@ -128,7 +134,9 @@ def _memorised(trained: Trained, evaluator: Evaluator, divided: Divided) -> floa
 
     The truth is as it is known now. A label that was corrected before the run began was never trained on.
     """
-    dataset, train, then = evaluator.dataset, divided.splits.train, divided.dataset.labels
+    dataset = evaluator.dataset
+    train = divided.splits.train
+    then = divided.dataset.labels
     given, verified = dataset.labels.given[train], dataset.labels.verified[train]
     truth = np.where(verified != ABSENT, verified, oracle_labels(dataset)[train])
     is_wrong = (given != ABSENT) & (truth != ABSENT) & (given != truth) & ~then.reviewed[train]
@@ -148,7 +156,8 @@ def _picture(
     chosen = np.flatnonzero(np.bincount(labels.best()[held_out]))[:3]
     if len(chosen) < 3:
         return None
-    panels, head = {}, trained.method.module.head
+    panels = {}
+    head = trained.method.module.head
     for title, ids, values in (("train, by given label", train, labels.given), (split, held_out, labels.best())):
         if len(ids := np.sort(shuffled(ids[np.isin(values[ids], chosen)], "picture")[:_POINTS])):
             with torch.no_grad():

@@ -9,7 +9,9 @@ MOST_CLASSES = 20
 
 def confusion_view(pairs: np.ndarray, counts: np.ndarray, classes: list[str]) -> dict[str, Any]:
     """Take (row, column) pairs with their counts. Return the rows' shares, for the classes that are confused most."""
-    rows, columns, size = pairs[:, 0], pairs[:, 1], len(classes)
+    rows = pairs[:, 0]
+    columns = pairs[:, 1]
+    size = len(classes)
     wrong = counts * (rows != columns)
     trouble = np.bincount(rows, wrong, size) + np.bincount(columns, wrong, size)
     shown = np.sort(np.argsort(-trouble, kind="stable")[:MOST_CLASSES])

@@ -12,8 +12,10 @@ def eval(
 ) -> dict[str, Any]:
     """Score the run's `best` (on val) or `last` weights on a split of its data set, or of `data`."""
     trained = Trained.load(run, checkpoint)
-    exam, position = Exam(run, data), trained.position
-    dataset, chosen = exam.dataset, exam.select(split)
+    exam = Exam(run, data)
+    position = trained.position
+    dataset = exam.dataset
+    chosen = exam.select(split)
     score = trained.evaluator(dataset, chosen.ids).score(
         chosen.ids, chosen.labels, trained.classes, position.image_size
     )

@@ -38,7 +38,8 @@ class Arrivals:
             self.errors[sample] = str(error)
             return
         self._encoded[sample] = image.encoded
-        self.width[sample], self.height[sample] = image.width, image.height
+        self.width[sample] = image.width
+        self.height[sample] = image.height
 
     def forget(self, samples: list[int]) -> None:
         for sample in samples:

@@ -69,7 +69,9 @@ def _is_our_graph(path: Place) -> bool:
 
 
 def _config(trained: Trained) -> dict[str, Any]:
-    settings, backbone, size = trained.method.settings, trained.method.module.backbone, trained.position.image_size
+    settings = trained.method.settings
+    backbone = trained.method.module.backbone
+    size = trained.position.image_size
     original = backbone.net.pretrained_cfg
     architecture = original.get("architecture") or settings.model
     preprocessing = {
@@ -100,7 +102,8 @@ def _config(trained: Trained) -> dict[str, Any]:
 
 def _timm_model(trained: Trained, config: dict[str, Any]) -> nn.Module:
     """Put the backbone and the head into timm's own classifier, and check that it computes what the run does."""
-    module, name = trained.method.module.cpu(), config["architecture"]
+    module = trained.method.module.cpu()
+    name = config["architecture"]
     if not isinstance(module.head, Head):
         raise FastnoisyError(
             "timm's models have a linear head, and this run has --dat.head-width. Use `fastnoisy predict`."

@@ -50,7 +50,8 @@ def _data_set(dataset: Dataset) -> list[Item]:
         return dataset.read(sample).tobytes()
 
     dataset.expect(np.arange(len(dataset)))
-    names, pairs = [*dataset.classes, None], zip(dataset.keys(), dataset.labels.given.tolist(), strict=True)
+    names = [*dataset.classes, None]
+    pairs = zip(dataset.keys(), dataset.labels.given.tolist(), strict=True)
     return [Item(key, names[given], partial(read, sample)) for sample, (key, given) in enumerate(pairs)]
 
 

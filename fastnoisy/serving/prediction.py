@@ -65,7 +65,8 @@ class Predictor:
             raise FastnoisyError(f"{out} is an input too. Choose another --out.")
         if out is not None:
             _output(locate(out))
-        trained, items = Trained.load(run, checkpoint), [item for place in places for item in list_inputs(place)]
+        trained = Trained.load(run, checkpoint)
+        items = [item for place in places for item in list_inputs(place)]
         if trained.world.size > 1:
             raise FastnoisyError("`predict` runs in one process. Start it without torchrun.")
         if not use_given_label:
@@ -118,7 +119,9 @@ class Predictor:
 
     def _results(self, arrivals: Arrivals) -> Iterator[tuple[int, dict[str, Any]]]:
         """Yield each readable sample with its columns."""
-        trained, method, device = self.trained, self.trained.method, self.trained.world.device
+        trained = self.trained
+        method = self.trained.method
+        device = self.trained.world.device
         pixels = pixels_of(method, trained.world)
         shape = (_BATCH[device.type], method.settings.eval_crop, trained.position.image_size)
         decoder = choose_for_pass(arrivals, arrivals.plans(*shape), len(self.items), device)
@@ -134,11 +137,14 @@ class Predictor:
 
     @torch.no_grad()
     def _describe(self, samples: list[int], logits: torch.Tensor) -> list[dict[str, Any]]:
-        trained, method, numbers = self.trained, self.trained.method, self._class_numbers
+        trained = self.trained
+        method = self.trained.method
+        numbers = self._class_numbers
         used = [self.items[sample].given for sample in samples]
         given = torch.tensor([-1 if name is None else numbers[name] for name in used], device=logits.device)
         logits = torch.where(given[:, None] >= 0, method.predict_with_label(logits, given.clamp(min=0)), logits)
-        top, rows = logits.softmax(1).topk(min(_TOP, len(numbers))), []
+        top = logits.softmax(1).topk(min(_TOP, len(numbers)))
+        rows = []
         for name, labels, probabilities in zip(used, top.indices.tolist(), top.values.tolist(), strict=True):
             rows.append({"given_label_used": name})
             for rank, (label, probability) in enumerate(zip(labels, probabilities, strict=True), 1):

@@ -46,7 +46,9 @@ _NUMBERS = [field.name for field in INDEX_SCHEMA if pa.types.is_integer(field.ty
 
 class Catalogue:
     def __init__(self, folder: Place, settings: ShardSettings) -> None:
-        self.folder, self.settings, self.index = folder, settings, INDEX_SCHEMA.empty_table()
+        self.folder = folder
+        self.settings = settings
+        self.index = INDEX_SCHEMA.empty_table()
         self.manifest: dict[str, Any] = {
             "format": FORMAT,
             "classes": [],
@@ -60,7 +62,9 @@ class Catalogue:
         """How many samples have their groups. Those of an older format get them with the new ones."""
         if settings.append:
             dataset = Dataset(folder)
-            self.manifest, self.index, self.sizes = dataset.manifest, _current_index(dataset), dataset.sizes
+            self.manifest = dataset.manifest
+            self.index = _current_index(dataset)
+            self.sizes = dataset.sizes
             self.grouped = len(dataset) if dataset.has_fingerprints else 0
         self.max_side: int | None = settings.max_side or self.manifest["settings"]["max_side"]
         self.rows: int = self.manifest.get("rows", len(self.index) + self.manifest["quarantined"])
@@ -113,7 +117,8 @@ class Catalogue:
 
     def add(self, source: Place, listing: Listing, receipts: list[Receipt]) -> None:
         """Take the shards in. Until the manifest is written, readers see the data set as it was."""
-        packed, before = [receipt for receipt in receipts if receipt.entry], len(self.index)
+        packed = [receipt for receipt in receipts if receipt.entry]
+        before = len(self.index)
         index = pa.concat_tables([self.index, self._new_rows(listing, packed)]) if packed else self.index
         prefix = self.settings.key_prefix
         faults = [*listing.rejected, *(pair for receipt in receipts for pair in receipt.quarantined)]
@@ -157,7 +162,9 @@ class Catalogue:
 
     def _group(self, index: pa.Table) -> tuple[pa.Table, list[Leak]]:
         """Fill in the groups, and take what leaks out of every split. Those samples keep their ids."""
-        digests, split, first = index["digest"].to_numpy(), index["split"].to_numpy().copy(), self.grouped
+        digests = index["digest"].to_numpy()
+        split = index["split"].to_numpy().copy()
+        first = self.grouped
         groups, bridges = find_groups(
             digests, fingerprint_rows(index["fingerprint"]), index["group"][:first].to_numpy()
         )
@@ -176,10 +183,12 @@ class Catalogue:
 
     def _new_rows(self, listing: Listing, packed: list[Receipt]) -> pa.Table:
         columns: dict[str, Any] = dict(zip(PLACE_COLUMNS, np.concatenate([r.places for r in packed]).T, strict=True))
-        rows, sizes = columns.pop("row"), [len(receipt.places) for receipt in packed]
+        rows = columns.pop("row")
+        sizes = [len(receipt.places) for receipt in packed]
         columns |= {name: getattr(listing, name)[rows] for name in ("split", "verified", "oracle")}
         columns |= {name: pa.array(columns[name], mask=columns[name] == ABSENT) for name in _LABELS}
-        columns["key"], columns["id"] = self._keys(listing).take(rows), len(self.index) + np.arange(len(rows))
+        columns["key"] = self._keys(listing).take(rows)
+        columns["id"] = len(self.index) + np.arange(len(rows))
         columns["shard"] = len(self.manifest["shards"]) + np.repeat(np.arange(len(packed)), sizes)
         columns["group"] = np.full(len(rows), NO_GROUP)
         columns["fingerprint"] = fingerprint_column(np.concatenate([receipt.fingerprints for receipt in packed]))
@@ -201,7 +210,8 @@ class Catalogue:
 
     def _write_quarantine(self, quarantined: list[tuple[str, str]], added: pa.ChunkedArray) -> int:
         """Keep the earlier entries, except for files that have been mended. Return the count."""
-        path, merged = self.folder / QUARANTINE, {}
+        path = self.folder / QUARANTINE
+        merged = {}
         if self.settings.append:
             merged = {line["path"]: line["reason"] for line in read_json_lines(path)}
             old = pa.array([key.encode(errors="replace") for key in merged], pa.large_string())

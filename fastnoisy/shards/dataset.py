@@ -54,8 +54,10 @@ class Dataset:
         self.label_version, ids, labels = versions.decisions(self.folder, label_version)
         self._dropped = ids[labels == ABSENT]
         self._split[self._dropped] = LEFT_OUT
-        kept, reviewed = labels != ABSENT, np.zeros(len(given), bool)
-        verified[ids[kept]], reviewed[ids[kept]] = labels[kept], True
+        kept = labels != ABSENT
+        reviewed = np.zeros(len(given), bool)
+        verified[ids[kept]] = labels[kept]
+        reviewed[ids[kept]] = True
         self.has_fingerprints: bool = manifest["format_version"] > 2
         read_groups = partial(getattr, self, "groups")
         self.labels = Labels(
@@ -120,10 +122,13 @@ class Dataset:
         """
         if size > len(self) or self.classes[: len(classes)] != classes:
             return
-        earlier, labels = copy.copy(self), self.labels
+        earlier = copy.copy(self)
+        labels = self.labels
         for name in ("digests", "groups", "came_verified"):
             vars(earlier).pop(name, None)
-        earlier.classes, earlier.shard, earlier._split = classes, self.shard[:size], self._split[:size]
+        earlier.classes = classes
+        earlier.shard = self.shard[:size]
+        earlier._split = self._split[:size]
         earlier.manifest = self.manifest | {"shards": self.manifest["shards"][: int(self.shard[size - 1]) + 1]}
         earlier.sizes = [*(count for count in self.sizes if count < size), size]
         earlier.labels = replace(
@@ -206,7 +211,8 @@ class Dataset:
 
     def check_files(self, listed: list[dict], *, checksums: bool) -> None:
         """Fail unless the files of these manifest entries are there, with their sizes and perhaps checksums."""
-        sizes, faults = entries(self.folder), []
+        sizes = entries(self.folder)
+        faults = []
         for entry in listed:
             if (size := sizes.get(entry["name"])) is None:
                 faults.append(f"{self.folder / entry['name']} is missing")
@@ -226,13 +232,15 @@ def _fingerprints(images: Iterator[np.ndarray]) -> np.ndarray:
 
 
 def _narrowest(index: pq.ParquetFile, name: str) -> np.dtype:
-    place, groups = index.schema_arrow.get_field_index(name), map(index.metadata.row_group, range(index.num_row_groups))
+    place = index.schema_arrow.get_field_index(name)
+    groups = map(index.metadata.row_group, range(index.num_row_groups))
     return np.min_scalar_type(max(group.column(place).statistics.max for group in groups))
 
 
 def _read_column(index: pq.ParquetFile, name: str, dtype: Any = None) -> np.ndarray:
     """Read a piece at a time, straight into the one array."""
-    out, start = np.empty(index.metadata.num_rows, dtype or str(index.schema_arrow.field(name).type)), 0
+    out = np.empty(index.metadata.num_rows, dtype or str(index.schema_arrow.field(name).type))
+    start = 0
     for batch in index.iter_batches(columns=[name], use_threads=False):
         out[start : start + len(batch)] = batch[name].fill_null(ABSENT).to_numpy()
         start += len(batch)

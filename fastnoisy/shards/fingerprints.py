@@ -85,7 +85,8 @@ def _spectra(alike: list[Miniature]) -> np.ndarray:
 def _cosines(pixels: int, extent: float) -> np.ndarray:
     """Return the weights (frequency, pixel) that take a line of pixels to its amplitudes."""
     edges = np.minimum(np.arange(pixels + 1) / extent, 1)
-    widths, centres = np.diff(edges), (edges[1:] + edges[:-1]) / 2
+    widths = np.diff(edges)
+    centres = (edges[1:] + edges[:-1]) / 2
     frequencies = np.arange(_FREQUENCIES)[:, None]
     carried = frequencies < extent
     damping = np.sinc(frequencies * carried * widths / 2)  # which averaging over a pixel has caused
@@ -109,11 +110,13 @@ class Matcher:
         self._rows = np.empty(self._keys.shape, np.int32)
         for table, keys in enumerate(self._keys):
             order = np.argsort(keys)
-            self._rows[table], self._keys[table] = rows[order], keys[order]
+            self._rows[table] = rows[order]
+            self._keys[table] = keys[order]
 
     def _hash(self, fingerprints: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return the rows that are not blank, and their keys by (table, row)."""
-        has_detail, keys = np.empty(len(fingerprints), bool), np.empty((_TABLES, len(fingerprints)), np.uint64)
+        has_detail = np.empty(len(fingerprints), bool)
+        keys = np.empty((_TABLES, len(fingerprints)), np.uint64)
         for start in range(0, len(fingerprints), _BLOCK):
             block = slice(start, start + _BLOCK)
             detail = fingerprints[block, : len(_DETAIL)].astype(np.float32)
@@ -151,8 +154,10 @@ class Matcher:
 
 def are_copies(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     """Compare fingerprints row by row."""
-    first, second = first.astype(np.float32), second.astype(np.float32)
-    gaps, count = first - second, len(_DETAIL)
+    first = first.astype(np.float32)
+    second = second.astype(np.float32)
+    gaps = first - second
+    count = len(_DETAIL)
     detail = np.minimum(_squares(first[:, :count]), _squares(second[:, :count]))
     has_same_detail = _squares(gaps[:, :count]) <= np.minimum(_TOLERANCE**2 * detail, _WIDEST_GAP**2)
     return has_same_detail & (_squares(gaps[:, count:]) <= _TINT_TOLERANCE**2)

@@ -19,11 +19,14 @@ def inspect(data: PathLike, *, verify: bool = False) -> dict[str, Any]:
     dataset = Dataset(data)
     if verify:
         dataset.check_files(dataset.manifest["shards"], checksums=True)
-    given, verified, best = dataset.labels.given, dataset.labels.verified, dataset.labels.best()
+    given = dataset.labels.given
+    verified = dataset.labels.verified
+    best = dataset.labels.best()
     splits = {}
     for name in SPLITS:
         if len(ids := dataset.split(name)):
-            has_given, has_verified = given[ids] != ABSENT, verified[ids] != ABSENT
+            has_given = given[ids] != ABSENT
+            has_verified = verified[ids] != ABSENT
             splits[name] = {
                 "samples": len(ids),
                 "given": int(has_given.sum()),

@@ -10,7 +10,9 @@ _SAMPLINGS = {b"\x11", b"\x22", b"\x11\x11\x11", b"\x21\x11\x11", b"\x12\x11\x11
 
 def suits_hardware(jpeg: bytes) -> bool:
     """Walk the segments up to the first scan. Searching for the markers would also find an EXIF thumbnail's."""
-    place, sampling, end = 2, b"", len(jpeg) - 9
+    place = 2
+    sampling = b""
+    end = len(jpeg) - 9
     while place < end and jpeg[place] == _FILL:
         marker = jpeg[place + 1]
         if marker == _SCAN:

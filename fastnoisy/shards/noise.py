@@ -29,7 +29,8 @@ class Noise:
 
     def corrupt(self, truth: np.ndarray, rows: np.ndarray, thumbnails: np.ndarray | None = None) -> np.ndarray:
         """Return the given labels. The `instance` kind needs each image's `thumbnail`."""
-        count, rates = len(self.classes), np.full(len(rows), self.rate)
+        count = len(self.classes)
+        rates = np.full(len(rows), self.rate)
         if self.matrix is not None:
             return draw_from_rows(self.matrix, truth, rows, self.seed, "noise")
         if self.kind == "symmetric":

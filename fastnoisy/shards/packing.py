@@ -93,7 +93,8 @@ class Packer:
     threads: int = 1
 
     def __call__(self, task: Task) -> None:
-        keys, places = self.listing.keys.take(task.rows).to_pylist(), self.listing.place[task.rows].tolist()
+        keys = self.listing.keys.take(task.rows).to_pylist()
+        places = self.listing.place[task.rows].tolist()
         stamps = list(map(self.listing.origin.stamp, keys, places))
         stamp = hashlib.sha256(repr((stamps, self.held_out and self.held_out.stamp)).encode()).hexdigest()
         if receipt_name(task) in self.finished:
@@ -110,8 +111,11 @@ class Packer:
 
     def _pack(self, task: Task, keys: list[str], places: list[int], stamp: str) -> Receipt:
         stored: list[tuple[int, ...]] = []
-        quarantined, leaked, known = [], [], self.known[task.rows].tolist()
-        labels, fingerprints = self._labels(task.rows), np.empty((len(keys), LENGTH), DTYPE)
+        quarantined = []
+        leaked = []
+        known = self.known[task.rows].tolist()
+        labels = self._labels(task.rows)
+        fingerprints = np.empty((len(keys), LENGTH), DTYPE)
         written = 0  # asking the file would be a system call
         with atomic(self.folder / task.name) as temporary:
             with temporary.open("wb", buffering=2**20) as file:
@@ -167,7 +171,8 @@ class Packer:
                 size += sum(len(image.encoded) for image in images if isinstance(image, StoredImage))
                 if len(chunk) >= _CHUNK_IMAGES or size >= _CHUNK_BYTES:
                     yield chunk
-                    chunk, size = [], 0
+                    chunk = []
+                    size = 0
         yield chunk
 
     def read_new(self, wanted: tuple[str, int, int]) -> StoredImage | str | None:

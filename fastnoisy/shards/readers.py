@@ -24,7 +24,8 @@ def read_range(path: str, offset: int, length: int) -> np.ndarray:
     The file is opened for each read. That costs microseconds, and unlike a mapping of every shard it neither runs into
     the limit on open files nor grows the resident set.
     """
-    encoded, descriptor = np.empty(length, np.uint8), os.open(path, os.O_RDONLY)
+    encoded = np.empty(length, np.uint8)
+    descriptor = os.open(path, os.O_RDONLY)
     try:
         return encoded[: os.preadv(descriptor, [encoded.data], offset)]
     finally:
@@ -33,7 +34,8 @@ def read_range(path: str, offset: int, length: int) -> np.ndarray:
 
 class LocalReader:
     def __init__(self, folder: Path, shards: list[dict[str, Any]]) -> None:
-        self._folder, self._paths = folder, [str(folder / shard["name"]) for shard in shards]
+        self._folder = folder
+        self._paths = [str(folder / shard["name"]) for shard in shards]
 
     def read(self, shard: int, offset: int, length: int) -> np.ndarray:
         return read_range(self._paths[shard], offset, length)
@@ -51,9 +53,12 @@ class RemoteReader:
     """
 
     def __init__(self, folder: Url, shards: list[dict[str, Any]]) -> None:
-        self._folder, self._shards, self.cache = folder, shards, Cache()
+        self._folder = folder
+        self._shards = shards
+        self.cache = Cache()
         self._paths = [str(self.cache.path(shard)) for shard in shards]
-        self._pool, self._lock = ThreadPoolExecutor(_DOWNLOADS, "download"), threading.Lock()
+        self._pool = ThreadPoolExecutor(_DOWNLOADS, "download")
+        self._lock = threading.Lock()
         self._turns: dict[int, int] = {}
         self._queue: list[int] = []
         self._downloads: list[Future] = []
@@ -71,7 +76,8 @@ class RemoteReader:
         """Name the shards that are worth downloading, in the order of their first use."""
         with self._lock:
             self._queue = [shard for shard in shards if self._shards[shard]["bytes"] <= self.cache.limit]
-            self._turns, self._downloads = {shard: turn for turn, shard in enumerate(self._queue)}, []
+            self._turns = {shard: turn for turn, shard in enumerate(self._queue)}
+            self._downloads = []
 
     def read(self, shard: int, offset: int, length: int) -> np.ndarray:
         if download := self._download(shard):

@@ -16,7 +16,8 @@ def _blank_header() -> tuple[bytes, int]:
 
 def add_member(file: BinaryIO, name: bytes, content: bytes) -> int:
     """Append a member, and return the bytes it takes. tarfile would take longer than a small image's decoding."""
-    (blank, checksum), size = _blank_header(), b"%011o" % len(content)
+    (blank, checksum) = _blank_header()
+    size = b"%011o" % len(content)
     checksum += sum(name) + sum(size)
     padding = bytes(-len(content) % tarfile.BLOCKSIZE)
     header = name, blank[len(name) : 124], size, blank[135:148], b"%06o" % checksum, blank[154:]

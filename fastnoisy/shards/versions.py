@@ -77,7 +77,8 @@ def add_version(
 
     `times` says when each was made, in milliseconds since 1970, with 0 for now.
     """
-    history, now = read_history(folder), datetime.now(UTC)
+    history = read_history(folder)
+    now = datetime.now(UTC)
     number = len(history["versions"]) + 1
     columns = {
         "id": ids,

@@ -60,7 +60,9 @@ def shard(source: PathLike, data: PathLike, **options: Any) -> dict[str, Any]:
 
     The options are the fields of `fastnoisy.settings.ShardSettings`. Under torchrun, every rank makes this call.
     """
-    settings, source, folder = validate(ShardSettings, options), locate(source), locate(data)
+    settings = validate(ShardSettings, options)
+    source = locate(source)
+    folder = locate(data)
     if settings.noise is not None:
         parse_noise(settings.noise, None, settings.seed)
     team: Any = _Alone()
@@ -143,7 +145,8 @@ def _check_folder(folder: Place, settings: ShardSettings) -> None:
 
 def _refuse_moves(source: Place, packer: Packer, catalogue: Catalogue) -> None:
     """Runs have trained on a sample's split, or been scored on it, so an append cannot change it."""
-    listing, (rows, splits) = packer.listing, catalogue.in_other_splits(packer.listing)
+    listing = packer.listing
+    (rows, splits) = catalogue.in_other_splits(packer.listing)
     for row, split in zip(rows.tolist(), splits, strict=True):
         key = listing.keys[row].as_py()
         if packer.read_new((key, int(listing.place[row]), int(packer.known[row]))) is None:
@@ -175,7 +178,8 @@ def _digest_plan(
 
 def _start(folder: Place, plan: str, catalogue: Catalogue, tasks: list[Task]) -> list[str]:
     """Mark the folder as unfinished, and return the names in it. Only the same job's finished shards are left."""
-    output, marker = _output(folder), folder / UNFINISHED
+    output = _output(folder)
+    marker = folder / UNFINISHED
     output.sweep()
     if peek(marker) != plan.encode():
         _remove_scrap(folder, catalogue, UNFINISHED)
@@ -186,7 +190,8 @@ def _start(folder: Place, plan: str, catalogue: Catalogue, tasks: list[Task]) ->
 
 def _remove_scrap(folder: Place, catalogue: Catalogue, *spared: str) -> None:
     """Remove what `shard` has written and the data set does not need."""
-    output, manifest = _output(folder), catalogue.manifest
+    output = _output(folder)
+    manifest = catalogue.manifest
     kept = {*_CATALOGUE, *spared, manifest.get("index", {}).get("name"), *(s["name"] for s in manifest["shards"])}
     output.remove(output.owned() - kept)
 

@@ -19,7 +19,8 @@ def from_text(cell: str) -> str:
 
 def write_rows(file: TextIO, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
     """Cells with a semicolon or a tab are quoted too, because a spreadsheet may split at those."""
-    plain, quoted = csv.writer(file, lineterminator="\n"), csv.writer(file, lineterminator="\n", quoting=csv.QUOTE_ALL)
+    plain = csv.writer(file, lineterminator="\n")
+    quoted = csv.writer(file, lineterminator="\n", quoting=csv.QUOTE_ALL)
     plain.writerow(header)
     for row in rows:
         cells = [as_text(cell) if isinstance(cell, str) else cell for cell in row]

@@ -27,7 +27,8 @@ def cache_folder() -> Path:
 
 class Cache:
     def __init__(self) -> None:
-        self.folder, text = cache_folder() / "downloads", os.environ.get("FASTNOISY_CACHE_GB", DEFAULT_GIGABYTES)
+        self.folder = cache_folder() / "downloads"
+        text = os.environ.get("FASTNOISY_CACHE_GB", DEFAULT_GIGABYTES)
         try:
             self.limit = math.floor(float(text) * 1e9)
         except (ValueError, OverflowError):
@@ -42,7 +43,8 @@ class Cache:
     def fetch(self, folder: Url, entry: dict[str, Any]) -> Path:
         """Return the checked copy of a manifest's entry. Of the ranks that want it, one downloads it."""
         path = self.path(entry)
-        partial, reservation = path.with_suffix(".part"), path.with_suffix(".room")
+        partial = path.with_suffix(".part")
+        reservation = path.with_suffix(".room")
         with FileLock(self.folder / f"{path.name[:2]}.lock"):
             with suppress(FileNotFoundError):
                 os.utime(path)

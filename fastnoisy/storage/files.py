@@ -25,7 +25,8 @@ def _seal(label: str, token: str) -> str:
 
 def scratch_name(target: str, suffix: str = ".tmp") -> str:
     """Return a new hidden name for work towards `target`. It holds its own checksum, as a mark that it is ours."""
-    label, token = label_of(target), secrets.token_hex(4)
+    label = label_of(target)
+    token = secrets.token_hex(4)
     return f".{label}.{token}{_seal(label, token)}{suffix}"
 
 

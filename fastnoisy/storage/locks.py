@@ -59,7 +59,8 @@ def _file_lock(folder: Path, busy: Exception) -> Iterator[Callable[[], None]]:
 @contextmanager
 def _lease(place: Url, busy: Exception) -> Iterator[Callable[[], None]]:
     """An object store has no locks, so the holder keeps rewriting an object. No clocks are compared."""
-    owner, released = secrets.token_hex(16).encode(), threading.Event()
+    owner = secrets.token_hex(16).encode()
+    released = threading.Event()
 
     def read() -> bytes:
         return place.read_bytes() if place.is_file() else b""

@@ -160,7 +160,8 @@ class Output:
 
     def _inspect(self, record: Record, names: Collection[str]) -> tuple[dict[str, str], list[str]]:
         """Return the checksums of the files that would go, and which of them must be kept as copies."""
-        found, edited = {}, []
+        found = {}
+        edited = []
         for name in self._present(record.keys() | names):
             path = self.folder / name
             if not (_is_plain_file(path) and (name in record or self.is_editable(path))):
@@ -206,7 +207,8 @@ def single_file(path: Place, command: str, is_ours: Callable[[Place], bool], *, 
 
 def free_name(folder: Place, stem: str, suffix: str) -> str:
     """Return a name that nothing in the folder has."""
-    name, number = stem + suffix, 1
+    name = stem + suffix
+    number = 1
     while _exists(folder / name):
         number += 1
         name = f"{stem}-{number}{suffix}"

@@ -84,11 +84,14 @@ def _find_header(source: Place, file: TextIO) -> tuple[int, str, list[str]]:
 def _csv(source: Place, choose: Choose) -> Records:
     with open_text(source) as file:
         header_line, delimiter, names = _find_header(source, file)
-        places, path = _places(source, names, choose), names.index("path")
-        reader, last_line = csv.reader(file, delimiter=delimiter, skipinitialspace=True), header_line
+        places = _places(source, names, choose)
+        path = names.index("path")
+        reader = csv.reader(file, delimiter=delimiter, skipinitialspace=True)
+        last_line = header_line
         try:
             for raw in reader:
-                line, last_line = last_line + 1, header_line + reader.line_num
+                line = last_line + 1
+                last_line = header_line + reader.line_num
                 cells = [cell.strip() for cell in raw]
                 if any(cells[len(names) :]):
                     raise FastnoisyError(
@@ -132,7 +135,8 @@ def json_object(text: str | bytes, where: str) -> dict[str, Any]:
 def _parquet(source: Place, choose: Choose) -> Records:
     try:
         with local_copy(source) as local, pq.ParquetFile(local) as file:
-            fields, line = file.schema_arrow.names, 0
+            fields = file.schema_arrow.names
+            line = 0
             chosen = [[*fields, None][place] for place in _places(source, list(map(column_name, fields)), choose)]
             for batch in file.iter_batches(columns=list(filter(None, dict.fromkeys(chosen)))):
                 for values in zip(*(batch[f].to_pylist() if f else [None] * len(batch) for f in chosen), strict=True):

@@ -37,7 +37,8 @@ def build_method(settings: Settings, classes: int, world: World, *, pretrained: 
 
 
 def pixels_of(method: Method, world: World) -> Pixels:
-    backbone, dtype = method.module.backbone, compute_dtype(method.settings.precision, world.device)
+    backbone = method.module.backbone
+    dtype = compute_dtype(method.settings.precision, world.device)
     return Pixels(backbone.mean, backbone.std, dtype, world.device)
 
 

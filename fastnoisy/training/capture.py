@@ -35,7 +35,8 @@ class NoReadsBack(TorchDispatchMode):
 
 def capture(work: Callable[[], None], device: torch.device) -> Callable[[], None]:
     """Return a function that replays `work`, which has run before. Other threads may use the GPU meanwhile."""
-    graph, pool = torch.cuda.CUDAGraph(), torch.cuda.graph_pool_handle()
+    graph = torch.cuda.CUDAGraph()
+    pool = torch.cuda.graph_pool_handle()
     try:
         _record(graph, pool, work, device)
     except Exception:

@@ -155,7 +155,9 @@ class CheckpointWriter:
     """Writes in the background. The checkpoint comes first, so a resumed run can always publish its weights again."""
 
     def __init__(self, folder: RunFolder, keep: int, before_writing: Callable[[], None]) -> None:
-        self._folder, self._keep, self._before_writing = folder, keep, before_writing
+        self._folder = folder
+        self._keep = keep
+        self._before_writing = before_writing
         self._thread = ThreadPoolExecutor(1, "checkpoint")
         self._pending: Future | None = None
 
@@ -176,6 +178,7 @@ class CheckpointWriter:
 
     def wait(self) -> None:
         """Return once all is on disk, or raise the writer's error."""
-        pending, self._pending = self._pending, None
+        pending = self._pending
+        self._pending = None
         if pending is not None:
             pending.result()

@@ -32,7 +32,8 @@ _SHARE_OF_SPARE = 0.8
 
 def should_cache(method: Method, dataset: Dataset, ids: np.ndarray, world: World) -> bool:
     """Say whether to keep the images of `ids` decoded. All ranks get the same answer."""
-    settings, device = method.settings, world.device
+    settings = method.settings
+    device = world.device
     if settings.cache == "off" or (settings.cache == "auto" and (settings.loader != "auto" or settings.epochs == 1)):
         return False
     needed = int(decoded_bytes(dataset, ids).sum())

@@ -70,7 +70,8 @@ class Evaluator:
         self, ids: np.ndarray, labels: Labels, classes: list[str], size: int, *, confusion: bool = False
     ) -> dict[str, Any]:
         """Score the headline samples, each by its best label. Under `other` is the figure that was not chosen."""
-        truth, given = labels.best()[ids], labels.given[ids]
+        truth = labels.best()[ids]
+        given = labels.given[ids]
         headline, other = headline_samples(self.dataset, ids)
         named = label_kind(labels, ids[headline])
         with_label = self.method.reads_given_label and named == "verified" and (given[headline] != ABSENT).any()
@@ -83,7 +84,9 @@ class Evaluator:
         beside = {}
         if other.any():
             beside["other"] = _accuracy((predicted[0] == truth)[other]) | {"labels": label_kind(labels, ids[other])}
-        predicted, truth, given = predicted[:, headline], truth[headline], given[headline]
+        predicted = predicted[:, headline]
+        truth = truth[headline]
+        given = given[headline]
         right, right_with_label = predicted == truth
         totals, hits = (np.bincount(values, minlength=len(classes)).tolist() for values in (truth, truth[right]))
         result = {
@@ -108,7 +111,8 @@ def headline_samples(dataset: Dataset, ids: np.ndarray) -> tuple[np.ndarray, np.
 
     A review picks suspects, so it changes labels, but never which samples count as the verified ones.
     """
-    verified, everything = dataset.came_verified[ids], np.ones(len(ids), bool)
+    verified = dataset.came_verified[ids]
+    everything = np.ones(len(ids), bool)
     if verified.all():
         return everything, ~everything
     covers_split = verified.sum() >= min(len(ids) / 2, _ENOUGH_VERIFIED)
@@ -122,7 +126,8 @@ def label_kind(labels: Labels, ids: np.ndarray) -> str:
 
 
 def _accuracy(right: np.ndarray) -> dict[str, Any]:
-    samples, correct = len(right), int(right.sum())
+    samples = len(right)
+    correct = int(right.sum())
     interval = wilson_interval(correct, samples)
     return {"samples": samples, "correct": correct, "accuracy": correct / samples, "confidence_interval": interval}
 

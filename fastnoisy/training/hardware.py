@@ -23,8 +23,10 @@ _SMALL_BATCH, _SMALL_NETWORK = 2**22, 30_000_000
 
 def accelerate(method: Method, settings: Settings, world: World, engine: str, samples: int) -> Acceleration:
     """Switch on what was asked for, and what pays back its start-up in this run."""
-    device, backbone = world.device, method.module.backbone
-    on_gpu, images = device.type == "cuda", samples * settings.epochs / world.size
+    device = world.device
+    backbone = method.module.backbone
+    on_gpu = device.type == "cuda"
+    images = samples * settings.epochs / world.size
     # ZeRO-3 gathers a layer's weights in hooks around that layer's own forward, which none of the three runs.
     gathers = engine == "deepspeed" and settings.zero_stage == 3
     if gathers and "on" in (settings.compile, settings.cuda_graphs):
@@ -46,7 +48,8 @@ def accelerate(method: Method, settings: Settings, world: World, engine: str, sa
     replayed = can_replay and _switch(settings.cuda_graphs, samples / settings.global_batch >= REPLAY_PAYS_FROM)
 
     for each in method.module.backbones():
-        each.fused, each.graphed = fused, graphed and not (compiled or replayed)
+        each.fused = fused
+        each.graphed = graphed and not (compiled or replayed)
     if compiled:
         method.module.compile(dynamic=False, mode="reduce-overhead" if graphed else None)
         method.loss = torch.compile(method.loss, dynamic=False)  # type: ignore[method-assign]
@@ -59,7 +62,8 @@ def accelerate(method: Method, settings: Settings, world: World, engine: str, sa
 
 def _has_small_fixed_step(method: Method) -> bool:
     """A subclass may add host logic to its parent's step, so it must say for itself that it has none."""
-    settings, backbone = method.settings, method.module.backbone
+    settings = method.settings
+    backbone = method.module.backbone
     weights = sum(parameter.numel() for parameter in backbone.parameters())
     is_small = settings.global_batch * backbone.image_size**2 <= _SMALL_BATCH and weights <= _SMALL_NETWORK
     has_fused_optimizer = settings.optimizer != "rmsprop"  # without one, the guard reads its flag back

@@ -15,7 +15,9 @@ class Interruptions:
     """A vote starts after one step and is read after the next, so that no rank waits for it."""
 
     def __init__(self, world: World, interval: float) -> None:
-        self._world, self._interval, self._signal = world, interval, 0
+        self._world = world
+        self._interval = interval
+        self._signal = 0
         self._due = time.monotonic() + interval
         self._vote: Callable[[], list[int]] | None = None
 
@@ -48,5 +50,6 @@ class Interruptions:
         """Start the next interval. Return the signal that any rank has had by now, or 0."""
         if self._vote:
             self._vote()
-        self._due, self._vote = time.monotonic() + self._interval, None
+        self._due = time.monotonic() + self._interval
+        self._vote = None
         return self._world.vote([self._signal])()[0]

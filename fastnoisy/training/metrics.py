@@ -27,7 +27,8 @@ class LossMeter:
     def add(self, terms: dict[str, torch.Tensor]) -> None:
         values = torch.stack([value.detach() for value in terms.values()])
         if list(terms) != self._names:
-            self._names, self.sums = list(terms), torch.zeros_like(values)
+            self._names = list(terms)
+            self.sums = torch.zeros_like(values)
         self.sums.add_(values)
 
     def take(self, world: World, batches: float) -> dict[str, float]:
@@ -46,7 +47,8 @@ class MetricsLog:
     def __init__(self, folder: RunFolder, start: Position, settings: Settings) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
-        self._folder, self._scratch = folder, tempfile.TemporaryDirectory(prefix="fastnoisy-")
+        self._folder = folder
+        self._scratch = tempfile.TemporaryDirectory(prefix="fastnoisy-")
         self._local = folder.path if isinstance(folder.path, Path) else Path(self._scratch.name)
         if isinstance(folder.metrics, Url) and folder.metrics.is_file():
             folder.metrics.download(self._local / folder.metrics.name)

@@ -27,7 +27,8 @@ def with_default_rates(settings: Settings, backbone: nn.Module) -> Settings:
         lr = (1.7e-3 if settings.pretrained else 2e-3) * math.sqrt(batches)
         decay = 0.05 if settings.optimizer == "adamw" else 0.0
     else:
-        lr, decay = (0.03 if settings.pretrained else 0.05) * batches, 5e-4
+        lr = (0.03 if settings.pretrained else 0.05) * batches
+        decay = 5e-4
     if not _has_batch_norm(backbone):
         lr /= _GENTLER if settings.pretrained else 4
     return replace(

@@ -31,14 +31,16 @@ class ReplayedStep(Step):
         self, method: Method, engine: Engine, meter: LossMeter, side_models: Mapping[str, ReplicatedModel]
     ) -> None:
         super().__init__(method, engine, meter)
-        self._side_models, self._device = side_models, engine.world.device
+        self._side_models = side_models
+        self._device = engine.world.device
         self._replay: Callable[[], None] | None = None
         self._is_checked = False
         self._inputs: list[Batch] = []
         self._rates: list[torch.Tensor] = []
 
     def start_epoch(self) -> None:
-        self._replay, self._is_checked = None, False
+        self._replay = None
+        self._is_checked = False
 
     def take(self, batches: Iterator[Batch]) -> None:
         if not self.method.acceleration.replayed:
@@ -91,7 +93,8 @@ class ReplayedStep(Step):
     def _check(self, passes: list[Batch]) -> bool:
         """Take the step both ways, and keep the eager one. On a failure, return False with the step not taken."""
         live = self._changing()
-        before, generators = _copied(live), [self._device] if self._device.type == "cuda" else []
+        before = _copied(live)
+        generators = [self._device] if self._device.type == "cuda" else []
         try:
             with torch.random.fork_rng(generators):
                 self._run(passes)
@@ -129,7 +132,8 @@ class ReplayedStep(Step):
     def _fall_back(self, error: Exception) -> None:
         reason = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
         say(f"The step cannot be replayed from one CUDA graph: {reason}. Going on without that graph.")
-        self._replay, self._inputs = None, []
+        self._replay = None
+        self._inputs = []
         self.engine.optimizer.zero_grad()
         self.method.acceleration.replayed = False
         for backbone in self.method.module.backbones():

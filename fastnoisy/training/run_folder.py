@@ -109,7 +109,8 @@ class RunFolder:
         return record
 
     def _refuse_changes(self, record: dict[str, Any], settings: Settings, fingerprint: str, dataset: Dataset) -> None:
-        before, now = flatten(asdict(record["settings"])), defining(settings)
+        before = flatten(asdict(record["settings"]))
+        now = defining(settings)
         changes = [
             f"{name} was {before[name]!r} and is now {value!r}" for name, value in now.items() if before[name] != value
         ]

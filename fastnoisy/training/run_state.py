@@ -15,7 +15,9 @@ class RunState:
     """Every rank must make the same calls."""
 
     def __init__(self, method: Method, engine: Engine, world: World) -> None:
-        self._method, self._engine, self._world = method, engine, world
+        self._method = method
+        self._engine = engine
+        self._world = world
         self.position = Position()
         self.side_models: dict[str, ReplicatedModel] = {}
         self.kept: dict[str, State] = {}
@@ -41,7 +43,9 @@ class RunState:
         self.load_weights(self.kept[name])
 
     def gather(self) -> dict[str, torch.Tensor]:
-        weights, statistics, state = self.weights(), self.statistics(), {}
+        weights = self.weights()
+        statistics = self.statistics()
+        state = {}
         if self.position.step_in_epoch and self._world.size > 1 and statistics:
             # Each rank's own are kept too, so that a checkpoint's moment leaves no trace in the run.
             ranks = self._world.gather(torch.cat([buffer.flatten() for buffer in statistics.values()])[None])

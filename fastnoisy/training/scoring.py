@@ -31,13 +31,15 @@ class Exam:
     """A run, and the data set on which it is to be scored: its own, or the one at `data`."""
 
     def __init__(self, run: PathLike, data: PathLike | None = None) -> None:
-        self._folder, self._is_named = RunFolder(run), data is not None
+        self._folder = RunFolder(run)
+        self._is_named = data is not None
         self._record = self._folder.read_record()
         self.dataset = Dataset(data) if data is not None else own_dataset(self._folder, self._record)
 
     def division(self, dataset: Dataset) -> Divided | None:
         """Return the data set as the run found and divided it, if this is the run's, perhaps with later changes."""
-        record, settings = self._record, self._record["settings"]
+        record = self._record
+        settings = self._record["settings"]
         version = settings.label_version or 0
         if version > len(read_history(dataset.folder)["versions"]):
             return None
@@ -64,7 +66,8 @@ class Exam:
 
     def select(self, split: str) -> Selection:
         """Where there is no val split, val is what the run held out. Its own train split is what it trained on."""
-        dataset, seen = self.dataset, self._seen()
+        dataset = self.dataset
+        seen = self._seen()
         ids = dataset.split(split)
         if split == "val" and not len(ids) and seen:
             train = dataset.split("train")

@@ -35,7 +35,8 @@ class Footprint:
 
 def footprint(backbone: Backbone, dtype: torch.dtype) -> Footprint:
     """Count what autograd saves for one more image. It changes no weight, no statistic and no random state."""
-    device, size = next(backbone.parameters()).device, backbone.image_size
+    device = next(backbone.parameters()).device
+    size = backbone.image_size
 
     def saved_for(count: int) -> int:
         storages: dict[int, torch.UntypedStorage] = {}
@@ -65,7 +66,8 @@ def default_batch_size(backbone: Backbone, settings: Settings, world: World, sam
     """Return the same size on every rank: the one that the smallest GPU allows."""
     if world.device.type != "cuda":
         return BASE_BATCH
-    step, free = step_footprint(backbone, settings, world.device), torch.cuda.mem_get_info(world.device)[0]
+    step = step_footprint(backbone, settings, world.device)
+    free = torch.cuda.mem_get_info(world.device)[0]
     return min(world.collect(lambda: gpu_batch_size(step, free, world.size, samples)))
 
 

@@ -44,7 +44,8 @@ class Splits:
 
 def choose_splits(dataset: Dataset, settings: Settings, run_version: int | None = None) -> Splits:
     """Divide as a run that started at this format version does. Unset, it is that of the data set's own release."""
-    train, val = dataset.split("train"), dataset.split("val")
+    train = dataset.split("train")
+    val = dataset.split("val")
     if len(train) < 1 + (not len(val)):
         raise FastnoisyError(
             f"The train split of {dataset.folder} has {len(train)} samples. "
@@ -56,14 +57,16 @@ def choose_splits(dataset: Dataset, settings: Settings, run_version: int | None 
     if not held_out and settings.train_fraction == 1:
         return Splits(train, val, held_out)
 
-    groups, labels = dataset.groups, Labels(dataset.column("given"), dataset.column("verified"))
+    groups = dataset.groups
+    labels = Labels(dataset.column("given"), dataset.column("verified"))
     arrivals = _arrivals(dataset)
     if held_out:
         drawn = _draw_val(arrivals, groups, labels, len(dataset.classes), settings.seed)
         val = np.intersect1d(drawn, train, assume_unique=True)
         train, *arrivals = (ids[~np.isin(groups[ids], groups[drawn])] for ids in (train, *arrivals))
     if settings.train_fraction < 1:
-        strata, share = _strata(labels, len(dataset.classes)), settings.train_fraction
+        strata = _strata(labels, len(dataset.classes))
+        share = settings.train_fraction
         kept = [draw_groups(groups[ids], strata[ids], share, settings.seed, "fraction") for ids in arrivals]
         train = train[np.isin(groups[train], np.concatenate(kept))]
     if not (len(train) and len(val)):
@@ -86,7 +89,9 @@ def _arrivals(dataset: Dataset) -> list[np.ndarray]:
 
 def _draw_val(arrivals: list[np.ndarray], groups: np.ndarray, labels: Labels, classes: int, seed: int) -> np.ndarray:
     """An append adds to val, from its own new groups, only where val has less than half of what the data now merits."""
-    val, best, is_verified = np.empty(0, np.int64), labels.best(), labels.verified != ABSENT
+    val = np.empty(0, np.int64)
+    best = labels.best()
+    is_verified = labels.verified != ABSENT
     samples = verified = 0
     for ids in arrivals:
         samples += len(ids)
@@ -114,14 +119,17 @@ def _strata(labels: Labels, classes: int) -> np.ndarray:
 
 def _splits_by_id(dataset: Dataset, settings: Settings) -> Splits:
     """The division that runs of format versions 1 and 2 were started on. It must never change."""
-    train, val, best = dataset.split("train"), dataset.split("val"), dataset.labels.best()
+    train = dataset.split("train")
+    val = dataset.split("val")
+    best = dataset.labels.best()
     held_out = not len(val)
     if held_out:
         is_verified = dataset.labels.verified[train] != ABSENT
         pool = train[is_verified & ~dataset.labels.reviewed[train]]
         count = len(pool) // 5
         if count < max(20, len(dataset.classes)) and len(pool) < len(train) / 2:
-            pool, count = train if is_verified.mean() >= 0.5 else train[~is_verified], len(train)
+            pool = train if is_verified.mean() >= 0.5 else train[~is_verified]
+            count = len(train)
         count = max(1, min(count, len(train) // 10, 5000))
         val = stratified(pool, best[pool], count, settings.seed, "val")
         train = np.setdiff1d(train, val, assume_unique=True)

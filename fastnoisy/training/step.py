@@ -15,7 +15,9 @@ class Step:
     """Nothing in it reads a value back from the device."""
 
     def __init__(self, method: Method, engine: Engine, meter: LossMeter) -> None:
-        self.method, self.engine, self.meter = method, engine, meter
+        self.method = method
+        self.engine = engine
+        self.meter = meter
 
     def take(self, batches: Iterator[Batch]) -> None:
         for left in reversed(range(self.method.settings.accumulation)):

@@ -30,7 +30,8 @@ class Trained:
     def load(cls, run: PathLike, checkpoint: str = "best") -> "Trained":
         """Load the run's `best` (on val) or `last` weights."""
         folder = RunFolder(run)
-        record, files = folder.read_record(), {"best": folder.best, "last": folder.last}
+        record = folder.read_record()
+        files = {"best": folder.best, "last": folder.last}
         if checkpoint not in files:
             raise unknown("checkpoint", checkpoint, files)
         if not files[checkpoint].is_file():

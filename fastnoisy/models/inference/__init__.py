@@ -24,7 +24,8 @@ class InferencePass:
     """
 
     def __init__(self, net: nn.Module, dtype: torch.dtype) -> None:
-        self._net, self._dtype = net, dtype
+        self._net = net
+        self._dtype = dtype
         self._partitioned = any(hasattr(parameter, "ds_id") for parameter in net.parameters())
         tensors = [] if self._partitioned else [*net.named_parameters(), *net.named_buffers()]
         self._weights = {name: tensor.detach().clone() for name, tensor in tensors}
@@ -59,7 +60,8 @@ class InferencePass:
         for backend in backends_for(images.device, self._dtype):
             folded = form(self._net, self._weights, self._dtype, backend)
             if passes_check(f"The fast pass ({backend})", folded, sample, expected):
-                self.backend, self._weights = backend, {}
+                self.backend = backend
+                self._weights = {}
                 return Replayed(folded) if images.is_cuda else InStreams(folded)
         return None
 

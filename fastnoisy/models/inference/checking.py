@@ -15,7 +15,8 @@ _TOLERANCE = {torch.bfloat16: 0.4, torch.float32: 0.05}
 def passes_check(name: str, network: Network, images: torch.Tensor, expected: torch.Tensor) -> bool:
     """Say whether the network gives the expected features. If not, tell the user why it is not used."""
     try:
-        error, scale = float((network(images) - expected).norm()), float(expected.norm())
+        error = float((network(images) - expected).norm())
+        scale = float(expected.norm())
     except Exception as failure:  # PyTorch, oneDNN and cuDNN each have their own types
         reason = (str(failure).strip() or type(failure).__name__).splitlines()[0].rstrip(".")
     else:

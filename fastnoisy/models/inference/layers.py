@@ -44,7 +44,9 @@ class Convolution:
     """Computes in the dtype of its bias. `like` has the padding, stride, dilation and groups, if it is not 1x1."""
 
     def __init__(self, weight: torch.Tensor, bias: torch.Tensor, backend: Backend, like: Any = None) -> None:
-        self.weight, self.bias, self.backend = weight.to(bias.dtype, memory_format=torch.channels_last), bias, backend
+        self.weight = weight.to(bias.dtype, memory_format=torch.channels_last)
+        self.bias = bias
+        self.backend = backend
         self.padding = list(like.padding) if like else [0, 0]
         self.stride = list(like.stride) if like else [1, 1]
         self.dilation = list(like.dilation) if like else [1, 1]
@@ -66,7 +68,8 @@ class Convolution:
         return _finish(functional.conv2d(x, self.weight, self.bias, *geometry), then, onto)
 
     def _onednn(self, x: torch.Tensor, then: Activation, onto: torch.Tensor | None) -> torch.Tensor:
-        ops, geometry = torch.ops.mkldnn, (self.padding, self.stride, self.dilation, self.groups)
+        ops = torch.ops.mkldnn
+        geometry = (self.padding, self.stride, self.dilation, self.groups)
         arguments = x, self._packed(x.shape), self.bias, *geometry
         if onto is None:
             return ops._convolution_pointwise.default(*arguments, then, [], "none")  # GELU with no approximation
@@ -79,7 +82,8 @@ class Linear:
     """Maps (rows, inputs) to (rows, outputs), in the dtype of its bias."""
 
     def __init__(self, weight: torch.Tensor, bias: torch.Tensor, backend: Backend) -> None:
-        self.weight, self.bias = weight.to(bias.dtype), bias
+        self.weight = weight.to(bias.dtype)
+        self.bias = bias
         # oneDNN's convolution can add in place, and its linear layer cannot.
         self._convolution = Convolution(self.weight[:, :, None, None], bias, backend) if backend == "oneDNN" else None
 

@@ -34,8 +34,10 @@ class _Graph:
     """Captures in its first call."""
 
     def __init__(self, network: Network, example: torch.Tensor) -> None:
-        self.shape, self._network = example.shape, network
-        self._input, self._graph = torch.zeros_like(example), torch.cuda.CUDAGraph()
+        self.shape = example.shape
+        self._network = network
+        self._input = torch.zeros_like(example)
+        self._graph = torch.cuda.CUDAGraph()
         self._output: torch.Tensor | None = None
 
     def __call__(self, images: torch.Tensor) -> torch.Tensor:

@@ -43,7 +43,8 @@ class FoldedResNet:
             bias = shift + gain * (bias - weights.get(norm, "running_mean"))
             return Convolution(weight * gain[:, None, None, None], bias.to(dtype), backend, convolution)
 
-        self.stem, self.blocks = fold(net.conv1, net.bn1), []
+        self.stem = fold(net.conv1, net.bn1)
+        self.blocks = []
         for block in blocks_of(net):
             chain = [fold(block.conv1, block.bn1), fold(block.conv2, block.bn2)]
             if isinstance(block, Bottleneck):

@@ -38,7 +38,8 @@ class InStreams:
 @cache
 def _pool(streams: int, threads_each: int, process: int) -> ThreadPoolExecutor:
     """Return threads that each compute with `threads_each` cores. A forked process needs its own."""
-    threads, all_started = torch.get_num_threads(), threading.Barrier(streams)
+    threads = torch.get_num_threads()
+    all_started = threading.Barrier(streams)
 
     def start(_: int) -> None:
         torch.get_num_threads()  # a thread's first call takes the process's count, and would undo the next line

@@ -108,7 +108,8 @@ class _Block:
         weight, bias = after_norm(block.norm2, block.mlp.fc1)
         self.widen = Linear(weight, bias.to(dtype), backend)
         self.narrow = before_scale(block.mlp.fc2, block.ls2)
-        self.heads, self.eps = block.attn.num_heads, block.norm1.eps
+        self.heads = block.attn.num_heads
+        self.eps = block.norm1.eps
         # Without AMX, the CPU's flash attention does not use the bf16 instructions, and takes over three times as long.
         self.by_products = backend == "oneDNN" and dtype == torch.bfloat16 and not torch.cpu._is_amx_tile_supported()
 
@@ -119,7 +120,8 @@ class _Block:
         qkv = qkv.permute(2, 0, 3, 1, 4)
         queries, keys, values = qkv.contiguous() if self.by_products else qkv
         if class_token_only:
-            x, queries = x[:, :1].contiguous(), queries[:, :, :1]
+            x = x[:, :1].contiguous()
+            queries = queries[:, :, :1]
         if self.by_products:
             mixed = attend_by_products(queries, keys, values)
         else:

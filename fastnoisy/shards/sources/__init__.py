@@ -75,7 +75,8 @@ def _count_names(pattern: str) -> int:
             total = abs(last - first) // (int(ends[3] or 1) or 1) + 1
         return f"\0{total}\0"
 
-    pattern, found = re.sub(r"\\.", "_", pattern), 1
+    pattern = re.sub(r"\\.", "_", pattern)
+    found = 1
     while found:
         pattern, found = re.subn(r"\{([^{}]*)\}", count, pattern)
     return product(pattern)

@@ -14,7 +14,8 @@ CLASSES = ["cat", "lynx", "wolf", "coyote", "cheetah", "jaguar", "chimpanzee", "
 def read(source: Place, columns: Columns, workers: int) -> Listing | None:
     if not {"training", "testing"} <= entries(source).keys():
         return None
-    train, test = find_images(source / "training"), find_images(source / "testing")
+    train = find_images(source / "training")
+    test = find_images(source / "testing")
     # Plainly numbered images are not this layout: their labels are elsewhere.
     if not train or not all(re.fullmatch(r"[0-9][^0-9./][^/]*", name) for name in train + test):
         return None

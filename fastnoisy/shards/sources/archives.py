@@ -37,7 +37,9 @@ def open_archive(path: Place) -> Iterator[Archive]:
     with local_copy(path) as local, local.open("rb") as file:
         if file.read(6).startswith(_COMPRESSED):
             raise FastnoisyError(f"{path} is compressed, so it cannot be read in place. Decompress it to a plain tar.")
-        members, end, size = [], 0, local.stat().st_size
+        members = []
+        end = 0
+        size = local.stat().st_size
         file.seek(0)
         try:
             with tarfile.open(fileobj=file, mode="r:") as tar:

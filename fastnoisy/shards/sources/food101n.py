@@ -21,7 +21,8 @@ def read(source: Place, columns: Columns, workers: int) -> Listing | None:
             checks |= {name: (split, flag) for name, flag in flags.items()}
     rows, rejected = [], []
     for name, (split, flag) in checks.items():
-        key, label = f"images/{name}", name.partition("/")[0]
+        key = f"images/{name}"
+        label = name.partition("/")[0]
         if flag == "wrong":
             rejected.append((key, "its label is verified as wrong, and the right one is unknown"))
         else:

@@ -61,7 +61,8 @@ def build_listing(
     origin: Origin, rows: Iterable[Row], classes: list[str] | None = None, rejected: Iterable[tuple[str, str]] = ()
 ) -> Listing:
     """Number the classes, by name unless the source fixes their order, and sort the rows by key."""
-    usable, rejected = [], list(rejected)
+    usable = []
+    rejected = list(rejected)
     for row in sorted(rows, key=lambda row: row.key):
         if row.split != "train" and row.oracle is not None:  # only training is kept from the truth
             row = row._replace(verified=row.verified or row.oracle, oracle=None)

@@ -25,7 +25,8 @@ def read(source: Place, columns: Columns, workers: int) -> Listing | None:
         pair = f"{prefix}-images-idx3-ubyte", f"{prefix}-labels-idx1-ubyte"
         if missing := [name for name in pair if name not in files]:
             raise FastnoisyError(f"{source} looks like MNIST, but lacks {missing[0]}.")
-        images, labels = _read_idx(files[pair[0]], 3), _read_idx(files[pair[1]], 1)
+        images = _read_idx(files[pair[0]], 3)
+        labels = _read_idx(files[pair[1]], 1)
         if len(images) != len(labels):
             raise FastnoisyError(f"{files[pair[0]]} has {len(images)} images, and {len(labels)} labels beside it.")
         pixels.append(images)

@@ -35,7 +35,8 @@ def _is_passed_over(folder: Place, names: list[str]) -> bool:
 
 
 def _list(root: Url) -> list[str]:
-    paths, folders = list(root.sizes(deep=True)), defaultdict(list)
+    paths = list(root.sizes(deep=True))
+    folders = defaultdict(list)
     for folder, name in map(posixpath.split, paths):
         folders[folder].append(name)
     own = tuple(f"{folder}/" for folder, names in folders.items() if folder and _is_passed_over(root / folder, names))

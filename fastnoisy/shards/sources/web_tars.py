@@ -73,7 +73,10 @@ def read(source: Place, tars: list[Place], columns: Columns, workers: int) -> Li
     shared = posixpath.commonprefix([str(tar) for tar in tars]).rfind("/") + 1
     named = [(tar, str(tar)[shared:]) for tar in dict.fromkeys(tars)]
     rows: list[Row] = []
-    rejected, members, fields, first_use = [], [], set(), {}
+    rejected = []
+    members = []
+    fields = set()
+    first_use = {}
     for number, (found, images, faults, seen) in enumerate(in_processes(partial(_scan, columns), named, workers)):
         for row in found:
             rows.append(row._replace(place=len(rows)))
@@ -96,7 +99,8 @@ def read(source: Place, tars: list[Place], columns: Columns, workers: int) -> Li
 
 def _scan(columns: Columns, named: tuple[Place, str]) -> Scan:
     """Return a tar's rows, their image members, what is quarantined, and the names of its fields."""
-    (tar, name), wanted = named, label_fields(columns)
+    (tar, name) = named
+    wanted = label_fields(columns)
     rows, images = [], []
     fields: set[str] = set()
     words = [tar.parent.name.casefold(), *re.findall(r"[a-z]+", tar.name.casefold())]

@@ -21,7 +21,9 @@ class Engine(ABC):
     name: ClassVar[str]
 
     def __init__(self, module: Classifier, settings: Settings, world: World) -> None:
-        self.module, self.settings, self.world = module, settings, world
+        self.module = module
+        self.settings = settings
+        self.world = world
         self.optimizer = build_optimizer(module, settings)
         self.guard = Guard(self.optimizer, world)
 

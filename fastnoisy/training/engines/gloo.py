@@ -9,7 +9,8 @@ import torch.distributed as dist
 
 def reduce(tensor: torch.Tensor, dst: int, **_: object) -> None:
     """Pass a running sum around the ring, to end at `dst`."""
-    rank, size = dist.get_rank(), dist.get_world_size()
+    rank = dist.get_rank()
+    size = dist.get_world_size()
     if (before := (rank - 1) % size) != dst:
         so_far = torch.empty_like(tensor)
         dist.recv(so_far, before)

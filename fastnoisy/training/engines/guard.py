@@ -9,7 +9,8 @@ class Guard:
     """From the first such loss on any rank, the optimizer skips every update. The loop stops when it next logs."""
 
     def __init__(self, optimizer: torch.optim.Optimizer, world: World) -> None:
-        self._world, self.broken = world, torch.zeros((), device=world.device)
+        self._world = world
+        self.broken = torch.zeros((), device=world.device)
         if optimizer.defaults.get("fused"):
             optimizer.found_inf = self.broken  # type: ignore[attr-defined]  # as GradScaler sets it
         else:

@@ -11,7 +11,8 @@ from fastnoisy.training.optimization import read_moments, trainable, write_momen
 
 class ReplicatedModel:
     def __init__(self, module: nn.Module, lr: float, world: World) -> None:
-        self._module, self._world = module, world
+        self._module = module
+        self._world = world
         self._parameters = list(trainable(module).values())
         self.optimizer = torch.optim.Adam(self._parameters, lr, fused=True)
         self.guard = Guard(self.optimizer, world)

@@ -58,10 +58,12 @@ class ZeroEngine(Engine):
         }
         with redirect_stdout(sys.stderr):
             self._engine: Any = deepspeed.initialize(model=module, optimizer=self.optimizer, config=config)[0]
-        self._zero, self._parameters = self._engine.optimizer, trainable(module)
+        self._zero = self._engine.optimizer
+        self._parameters = trainable(module)
         if world.device.type == "cpu":
             backend = deepspeed.comm.comm.cdb
-            backend.reduce, backend.reduce_scatter_tensor = gloo.reduce, gloo.reduce_scatter
+            backend.reduce = gloo.reduce
+            backend.reduce_scatter_tensor = gloo.reduce_scatter
 
     def train_pass(self, batch: Batch, loss_of: LossOf, *, ends_step: bool) -> None:
         # DeepSpeed counts the passes itself, and divides by their number; the batch's weights already have.
