@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from fastnoisy.cli.digits_demo import demo
     from fastnoisy.reports.comparison import compare
     from fastnoisy.reports.evaluation import eval
+    from fastnoisy.serving.embedding import embed
     from fastnoisy.serving.exporting import export
     from fastnoisy.serving.prediction import predict
     from fastnoisy.shards.inspection import inspect
@@ -26,6 +27,7 @@ __all__ = [
     "compare",
     "demo",
     "doctor",
+    "embed",
     "eval",
     "export",
     "inspect",
@@ -39,6 +41,7 @@ __all__ = [
 # Imported on first use, so that `fastnoisy --help` does not wait for torch.
 _HOMES = {
     "audit": "auditing.audit",
+    "embed": "serving.embedding",
     "export": "serving.exporting",
     "predict": "serving.prediction",
     "relabel": "auditing.relabel",

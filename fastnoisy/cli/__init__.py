@@ -10,7 +10,7 @@ from collections.abc import Callable
 import tyro
 
 import fastnoisy
-from fastnoisy.cli import audit, compare, demo, doctor, eval, export, inspect, predict, relabel, shard, train
+from fastnoisy.cli import audit, compare, demo, doctor, embed, eval, export, inspect, predict, relabel, shard, train
 from fastnoisy.errors import FastnoisyError, PreemptedError
 
 
@@ -22,6 +22,7 @@ def _commands(arguments: list[str]) -> dict[str, Callable[..., None]]:
         "train": train.command_for(arguments),
         "eval": eval.eval,
         "predict": predict.predict,
+        "embed": embed.embed,
         "audit": audit.audit,
         "relabel": relabel.relabel,
         "compare": compare.compare,

@@ -1,4 +1,4 @@
-"""One encoder's features on this node: Arrow files of image digests and fp16 rows, which are written once and mapped."""
+"""One encoder's features on this node: Arrow files of image digests and fp16 rows, written once and then mapped."""
 
 import hashlib
 import re

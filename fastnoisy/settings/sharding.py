@@ -12,6 +12,10 @@ from fastnoisy.settings.ranges import Count, Fraction
 class ShardSettings:
     label_column: str | None = None
     """The table's column of given (noisy) labels, if it is not `label`."""
+    path_column: str | None = None
+    """The table's column of image paths or ids, if it is not `path`, `file_name`, `filename` or `image`."""
+    image_root: str | None = None
+    """The folder that a table's paths start from, if it is not the table's own or the one candidate beside it."""
     true_label_column: str | None = None
     """The table's column of verified labels, if it is not `true_label`."""
     oracle_column: str | None = None

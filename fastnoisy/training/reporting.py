@@ -1,4 +1,4 @@
-"""What a run tells as it goes: its throughput, the lines of metrics.jsonl, and a line on the terminal for each epoch."""
+"""What a run tells as it goes: its throughput, the lines of metrics.jsonl, and a message for each epoch."""
 
 import time
 from collections.abc import Iterator
