@@ -83,7 +83,7 @@ def test_bad_tables_name_the_cause(tmp_path, text, message):
 def test_labels_stay_text_and_numbers_sort_as_numbers(tmp_path):
     assert read_source(table(tmp_path, "path,label\na,NA\nb,None\nc,007"), Columns()).classes == ["007", "NA", "None"]
     listing = read_source(table(tmp_path, "path,label,true_label\na,10,10.0\nb,9,\nc,,"), Columns())
-    assert (listing.classes, listing.rejected) == (["9", "10"], [("c", "it has no label")])
+    assert (listing.classes, listing.given.tolist()) == (["9", "10"], [1, 0, -1])
 
 
 def test_named_columns(tmp_path):

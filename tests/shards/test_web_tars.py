@@ -39,7 +39,7 @@ def test_brace_patterns_and_splits_from_names(tmp_path):
 
 def test_img2dataset(tmp_path):
     members = {"3.jpg": jpeg(3), "3.json": b"{broken"}
-    for number, (image, fields) in enumerate([(A, {"Kind": "hat"}), (B, {"Kind": 7, "true_label": "hat"}), (C, {})]):
+    for number, (image, fields) in enumerate([(A, {"Kind": "hat"}), (B, {"Kind": 7, "true_label": "hat"})]):
         members |= {f"{number}.jpg": image, f"{number}.json": json.dumps(fields).encode(), f"{number}.txt": b"caption"}
     source = write_tar(tmp_path / "in/00000.tar", members).parent
     pq.write_table(pa.table({"key": ["0", "4"], "status": ["success", "failed_to_download"]}), source / "00000.parquet")
@@ -51,7 +51,6 @@ def test_img2dataset(tmp_path):
         for line in fastnoisy.shard(source, tmp_path / "data", label_column="kind")["quarantine_examples"]
     ]
     assert [reason[:30] for reason in reasons] == [
-        "it has no label",
         "its metadata is not valid JSON",
         "img2dataset: failed_to_downloa",
     ]

@@ -4,7 +4,7 @@ import posixpath
 import re
 import unicodedata
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -25,11 +25,17 @@ _CLUTTER = ("__macosx", "thumbs.db", "desktop.ini", "lost+found")
 
 
 class Columns(NamedTuple):
-    """The names that the user gave to the columns, or fields, of the three kinds of label."""
+    """What the user said of a source: the columns, or fields, of its labels and paths, and its images' folder."""
 
     given: str | None = None
     verified: str | None = None
     oracle: str | None = None
+    path: str | None = None
+    image_root: str | None = None
+
+    @property
+    def labels(self) -> tuple[str | None, str | None, str | None]:
+        return self.given, self.verified, self.oracle
 
 
 class Row(NamedTuple):
@@ -45,6 +51,8 @@ class Row(NamedTuple):
 
 @dataclass(frozen=True)
 class Listing:
+    """A source's samples. A row whose given and verified labels are both ABSENT is unlabelled."""
+
     origin: Origin
     classes: list[str]
     keys: pa.Array
@@ -55,6 +63,24 @@ class Listing:
     oracle: np.ndarray
     rejected: list[tuple[str, str]]
     """Keys that are quarantined unread, with the reasons."""
+    extras: pa.Table | None = None
+    """The source's other columns, as strings, with a row for each key. An empty cell is null.
+
+    The names are spelt as in the source. Compare them through `table_reading.column_name`.
+    """
+    layout: str = ""
+    """What was read, as a phrase such as "class folders in train/ and val/"."""
+    unlisted: int = 0
+    """How many of the source's images no row names."""
+    unlisted_examples: list[str] = field(default_factory=list)
+    has_class_list: bool = False
+    """Whether the source itself lists its classes, so that they cannot have been misread."""
+
+    def take(self, rows: np.ndarray) -> "Listing":
+        """Return the listing of the numbered rows, in the order given. The classes stay as they are."""
+        numbers = {name: getattr(self, name)[rows] for name in ("place", "split", "given", "verified", "oracle")}
+        extras = None if self.extras is None else self.extras.take(rows)
+        return replace(self, keys=self.keys.take(rows), extras=extras, **numbers)
 
 
 def build_listing(
@@ -66,12 +92,11 @@ def build_listing(
     for row in sorted(rows, key=lambda row: row.key):
         if row.split != "train" and row.oracle is not None:  # only training is kept from the truth
             row = row._replace(verified=row.verified or row.oracle, oracle=None)
-        if row.given is None and row.verified is None:
-            rejected.append((row.key, "it has no label"))
-        elif not row.key.isascii() and row.key.encode(errors="replace").decode() != row.key:
+        if not row.key.isascii() and row.key.encode(errors="replace").decode() != row.key:
             rejected.append((row.key, "its name is not valid UTF-8"))
         else:
             usable.append(row)
+    has_class_list = classes is not None
     if classes is None:
         classes = sorted({name for row in usable for name in (row.given, row.verified, row.oracle) if name is not None})
         if all(name.isdecimal() for name in classes):
@@ -87,6 +112,7 @@ def build_listing(
         verified=np.fromiter((numbers[row.verified] for row in usable), np.int32),
         oracle=np.fromiter((numbers[row.oracle] for row in usable), np.int32),
         rejected=rejected,
+        has_class_list=has_class_list,
     )
 
 

@@ -50,7 +50,7 @@ def label_fields(columns: Columns) -> list[str]:
 
 def _choose(source: Place, columns: Columns, names: list[str]) -> list[str]:
     fields = label_fields(columns)
-    required = [field for field, named in zip(fields, columns, strict=True) if named]
+    required = [field for field, named in zip(fields, columns.labels, strict=True) if named]
     for name in required + ([] if fields[1] in names else fields[:1]):
         if name not in names:
             raise FastnoisyError(

@@ -84,7 +84,7 @@ def read(source: Place, tars: list[Place], columns: Columns, workers: int) -> Li
         members.append(np.array([(number, image.offset, image.size) for image in images], np.int64).reshape(-1, 3))
         rejected += faults
         fields |= seen
-    for field, is_named in zip(label_fields(columns), columns, strict=True):
+    for field, is_named in zip(label_fields(columns), columns.labels, strict=True):
         if is_named and field not in fields:
             raise FastnoisyError(f"{source}: {unknown('field', field, sorted(fields))}")
     if rows and not first_use:
