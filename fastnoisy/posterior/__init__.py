@@ -11,6 +11,20 @@ Start at `model`, which runs these steps:
 
 from fastnoisy.posterior.beliefs import Beliefs
 from fastnoisy.posterior.folds import Samples, choose_fitted
+from fastnoisy.posterior.linear_head import fit_linear_head
 from fastnoisy.posterior.model import MAX_CLASSES, LabelModel, fit_label_model
+from fastnoisy.posterior.pooling import PooledModel, fit_pooled
+from fastnoisy.posterior.probabilities import fit_probability_model
 
-__all__ = ["MAX_CLASSES", "Beliefs", "LabelModel", "Samples", "choose_fitted", "fit_label_model"]
+__all__ = [
+    "MAX_CLASSES",
+    "Beliefs",
+    "LabelModel",
+    "PooledModel",
+    "Samples",
+    "choose_fitted",
+    "fit_label_model",
+    "fit_linear_head",
+    "fit_pooled",
+    "fit_probability_model",
+]

@@ -6,6 +6,9 @@ import torch
 
 from fastnoisy.shards.format import ABSENT
 
+_ROUNDING = 1e-6
+"""What a row of float32 probabilities may lack of 1 by rounding alone."""
+
 
 class Beliefs(NamedTuple):
     """A probability, or a logit, for each of a sample's candidate classes. Both tensors are (sample, candidate)."""
@@ -25,6 +28,11 @@ class Beliefs(NamedTuple):
 
     def softmax(self) -> "Beliefs":
         return self.with_values(self.values.softmax(1))
+
+    def junk(self) -> torch.Tensor:
+        """Return the probability of being in no class: what each row lacks of 1."""
+        lacking = 1 - self.values.sum(1)
+        return torch.where(lacking > _ROUNDING, lacking, 0)
 
     def likeliest(self) -> torch.Tensor:
         return self.classes.gather(1, self.values.argmax(1, keepdim=True))[:, 0]

@@ -55,7 +55,7 @@ def fit_label_model(samples: Samples, classes: int) -> LabelModel:
     More rounds would fit the labels better and find wrong ones worse: the head starts to learn the labellers' habits.
     """
     features, centre, scale = _standardize(samples.features)
-    targets = Beliefs.certain(samples.best())
+    targets = Beliefs(samples.best().clamp(min=0)[:, None], (samples.best() != ABSENT).float()[:, None])
     is_rare = targets.totals(classes) < _FEWEST_TO_JUDGE
     second_fit = fit_softmax if len(features) * classes <= _MOST_FOR_SOFTMAX else fit_discriminants
 
