@@ -56,11 +56,16 @@ def test_a_data_set_of_format_version_2_opens_unchanged(format_2):
     assert Dataset("data").fingerprint() == format_2["fingerprint"]
 
 
-@pytest.mark.parametrize("run", ["finished", "stopped"])
-def test_runs_of_format_version_2_score_as_they_did(format_2, run):
-    for split, expected in (("test", format_2[run]["eval"]), ("val", format_2[run]["eval_val"])):
-        score = fastnoisy.eval(run, split=split)
-        assert (score["samples"], score["correct"]) == (expected["samples"], expected["correct"])
+@pytest.mark.parametrize(("run", "copies"), [("finished", 1), ("stopped", 0)])
+def test_runs_of_format_version_2_score_as_they_did_but_for_copies_of_their_images(format_2, run, copies):
+    """0037.jpg in test is 0013.jpg saved again. Only `finished` trained on that, and its release did not notice."""
+    score = fastnoisy.eval(run)
+    expected = format_2[run]["eval"]
+    assert score["left_out"]["trained"] == copies
+    assert (score["samples"], score["correct"]) == (expected["samples"] - copies, expected["correct"] - copies)
+    score = fastnoisy.eval(run, split="val")
+    expected = format_2[run]["eval_val"]
+    assert (score["samples"], score["correct"]) == (expected["samples"], expected["correct"])
 
 
 def test_a_run_of_format_version_2_resumes_to_the_weights_that_it_would_have_reached(format_2, tmp_path):

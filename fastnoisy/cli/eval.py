@@ -12,7 +12,7 @@ def eval(
     /,
     data: str | None = None,
     split: Literal["train", "val", "test"] = "test",
-    checkpoint: Literal["best", "last"] = "best",
+    checkpoint: Literal["best", "last", "teacher"] = "best",
     json: bool = False,
 ) -> None:
     """Score a run.
@@ -21,7 +21,7 @@ def eval(
         run: The run's folder.
         data: A data set other than the run's own, or its own in a new place.
         split: The samples to score. Without --data, train gives the accuracy on the images trained on.
-        checkpoint: The weights that were best on val, or the last ones.
+        checkpoint: The weights that were best on val, the last ones, or the frozen teacher with its head.
         json: Print one JSON object.
     """
     show(fastnoisy.eval(run, data=data, split=split, checkpoint=checkpoint), json, print_evaluation)

@@ -18,7 +18,8 @@ from fastnoisy.shards.oracle import oracle_labels
 from fastnoisy.storage.files import read_json, read_json_lines
 from fastnoisy.storage.ownership import single_file
 from fastnoisy.storage.urls import PathLike, locate
-from fastnoisy.training.evaluation import Evaluator, headline_samples
+from fastnoisy.training.evaluation import Evaluator
+from fastnoisy.training.predictions import headline_samples, summarise
 from fastnoisy.training.run_folder import RunFolder
 from fastnoisy.training.scoring import Exam
 from fastnoisy.training.seen import Divided
@@ -99,9 +100,8 @@ def _examine(run: RunFolder, data: PathLike | None, split: str, with_figures: bo
     ids = chosen.ids
     labels = chosen.labels
     evaluator = last.evaluator(dataset)
-    score = last_score = best.evaluator(dataset).score(
-        ids, labels, best.classes, best.position.image_size, confusion=True
-    )
+    predictions = best.evaluator(dataset).predict(ids, labels, best.position.image_size)
+    score = last_score = summarise(predictions, dataset, labels, best.classes)
     if last.position.epoch != best.position.epoch:
         last_score = evaluator.score(ids, labels, last.classes, last.position.image_size)
     divided = exam.division(dataset)
@@ -119,7 +119,7 @@ def _examine(run: RunFolder, data: PathLike | None, split: str, with_figures: bo
         "labels_used": summary["labels_used"],
     }
     if with_figures:
-        pairs, counts = score["confusion"]
+        pairs, counts = predictions.headline(dataset).confusions()
         result["confusion"] = confusion_view(pairs, counts, best.classes)
         train = divided.splits.train if divided else ids[:0]
         scored = ids[headline_samples(dataset, ids)[0]]

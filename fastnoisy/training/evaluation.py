@@ -1,6 +1,5 @@
 """Running a classifier over samples, each once on any number of ranks, and scoring it."""
 
-import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -16,10 +15,9 @@ from fastnoisy.models.classifier import Classifier
 from fastnoisy.shards.dataset import Dataset
 from fastnoisy.shards.format import ABSENT
 from fastnoisy.shards.labels import Labels
-
-_Z_95 = 1.959964
-_ENOUGH_VERIFIED = 1000
-"""So many samples put an accuracy within about 3 points, whatever share of the split they are."""
+from fastnoisy.training import temperature
+from fastnoisy.training.predictions import Predictions, headline_samples, label_kind, summarise
+from fastnoisy.training.predictions import wilson_interval as wilson_interval
 
 Network = Callable[[torch.Tensor], torch.Tensor]
 
@@ -65,75 +63,88 @@ class Evaluator:
         backbone = self.method.module.backbone
         return self._collect(backbone.inference(self.loader.decoder.pixels.dtype), backbone.features, ids, size)
 
-    @torch.no_grad()
     def score(
-        self, ids: np.ndarray, labels: Labels, classes: list[str], size: int, *, confusion: bool = False
+        self, ids: np.ndarray, labels: Labels, classes: list[str], size: int, *, fit_temperature: bool = False
     ) -> dict[str, Any]:
-        """Score the headline samples, each by its best label. Under `other` is the figure that was not chosen."""
+        """Return the accuracies of `predictions.summarise`, on those of the ids that have a class.
+
+        `fit_temperature` adds the softmax "temperature" that suits the verified samples best, or 1 if they are few.
+        Reviewed samples were picked as suspects, so they take no part in it.
+        """
+        ids = ids[labels.best()[ids] != ABSENT]
+        is_verified = self.dataset.came_verified[ids] & (labels.verified[ids] != ABSENT)
+        if not (fit_temperature and is_verified.sum() >= temperature.FEWEST_SAMPLES):
+            result = summarise(self.predict(ids, labels, size), self.dataset, labels, classes)
+            return result | {"temperature": 1.0} if fit_temperature else result
+
+        fit = temperature.TemperatureFit(self.world)
+        truth = self._on_device(labels.best()[ids])
+        counts = self._on_device(is_verified)
+
+        def observe(logits: torch.Tensor, places: torch.Tensor, weights: torch.Tensor) -> None:
+            fit.add(logits, truth[places], weights * counts[places])
+
+        result = summarise(self.predict(ids, labels, size, observe=observe), self.dataset, labels, classes)
+        return result | {"temperature": fit.result()}
+
+    @torch.no_grad()
+    def predict(
+        self,
+        ids: np.ndarray,
+        labels: Labels,
+        size: int,
+        *,
+        merged: np.ndarray | None = None,
+        with_confidence: bool = False,
+        observe: Callable[[torch.Tensor, torch.Tensor, torch.Tensor], None] | None = None,
+    ) -> Predictions:
+        """Classify the sorted ids in one pass, in memory that does not grow with the number of classes.
+
+        `merged` has, for each of the network's classes, its number in `labels`. `observe` gets what `_outputs` yields.
+        """
         truth = labels.best()[ids]
         given = labels.given[ids]
-        headline, other = headline_samples(self.dataset, ids)
-        named = label_kind(labels, ids[headline])
-        with_label = self.method.reads_given_label and named == "verified" and (given[headline] != ABSENT).any()
-        readable = torch.from_numpy(given.clip(min=0)).to(self.world.device)
-        predictions = torch.zeros(2, len(ids), dtype=torch.long, device=self.world.device)
+        with_label = merged is None and self._scores_with_given_label(ids, labels)
+        wanted = self._on_device(truth)
+        readable = self._on_device(given.clip(min=0))
+        targets = None if merged is None else self._on_device(merged)
+        names = ["predicted"]
+        names += ["with_given_label"] if with_label else []
+        names += ["confidence", "in_top_five"] if with_confidence else []
+        table = torch.zeros(len(names), len(ids), device=self.world.device)  # fp32 holds any class number exactly
         for logits, places, weights in self._outputs(self._classifier(), ids, size):
-            corrected = self.method.predict_with_label(logits, readable[places]) if with_label else logits
-            predictions.index_add_(1, places, torch.stack([logits.argmax(1), corrected.argmax(1)]) * weights.long())
-        predicted = self.world.sum(predictions).cpu().numpy()
-        beside = {}
-        if other.any():
-            beside["other"] = _accuracy((predicted[0] == truth)[other]) | {"labels": label_kind(labels, ids[other])}
-        predicted = predicted[:, headline]
-        truth = truth[headline]
-        given = given[headline]
-        right, right_with_label = predicted == truth
-        totals, hits = (np.bincount(values, minlength=len(classes)).tolist() for values in (truth, truth[right]))
-        result = {
-            **_accuracy(right),
-            "labels": named,
-            "unscored": len(ids) - len(truth),
-            **beside,
-            "per_class": {
-                name: {"samples": total, "correct": hit, "accuracy": hit / total if total else None}
-                for name, total, hit in zip(classes, totals, hits, strict=True)
-            },
-        }
-        if with_label:
-            result["with_given_label"] = _accuracy(right_with_label[given != ABSENT])
-        if confusion:
-            result["confusion"] = np.unique(np.stack([truth, predicted[0]], 1), axis=0, return_counts=True)
-        return result
+            logits = logits.float() if targets is None else _merge_classes(logits.float(), targets)
+            columns = [logits.argmax(1)]
+            if with_label:
+                columns.append(self.method.predict_with_label(logits, readable[places]).argmax(1))
+            if with_confidence:
+                top_five = logits.topk(min(5, logits.shape[1])).indices
+                columns += [logits.softmax(1).amax(1), (top_five == wanted[places, None]).any(1)]
+            table.index_add_(1, places, torch.stack([column.float() for column in columns]) * weights)
+            if observe is not None:
+                observe(logits, places, weights)
+        found = dict(zip(names, self.world.sum(table).cpu().numpy(), strict=True))
+        return Predictions(
+            ids,
+            truth,
+            found["predicted"].astype(np.int64),
+            np.where(given != ABSENT, found["with_given_label"].astype(np.int64), ABSENT) if with_label else None,
+            found["confidence"].astype(np.float64) if with_confidence else None,
+            found["in_top_five"].astype(bool) if with_confidence else None,
+        )
+
+    def _scores_with_given_label(self, ids: np.ndarray, labels: Labels) -> bool:
+        """A prediction that reads the given label can be checked only against a verified one."""
+        if not self.method.reads_given_label:
+            return False
+        headline = ids[headline_samples(self.dataset, ids)[0]]
+        return label_kind(labels, headline) == "verified" and bool((labels.given[headline] != ABSENT).any())
+
+    def _on_device(self, values: np.ndarray) -> torch.Tensor:
+        return torch.from_numpy(values).to(self.world.device, torch.long)
 
 
-def headline_samples(dataset: Dataset, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return masks of the ids for the headline score, and for the figure beside it. The second may be empty.
-
-    A review picks suspects, so it changes labels, but never which samples count as the verified ones.
-    """
-    verified = dataset.came_verified[ids]
-    everything = np.ones(len(ids), bool)
-    if verified.all():
-        return everything, ~everything
-    covers_split = verified.sum() >= min(len(ids) / 2, _ENOUGH_VERIFIED)
-    return (verified, everything) if covers_split else (everything, verified)
-
-
-def label_kind(labels: Labels, ids: np.ndarray) -> str:
-    """Return "verified" or "given" if these samples are all scored by such labels, and otherwise "best"."""
-    is_verified = labels.verified[ids] != ABSENT
-    return "verified" if is_verified.all() else "best" if is_verified.any() else "given"
-
-
-def _accuracy(right: np.ndarray) -> dict[str, Any]:
-    samples = len(right)
-    correct = int(right.sum())
-    interval = wilson_interval(correct, samples)
-    return {"samples": samples, "correct": correct, "accuracy": correct / samples, "confidence_interval": interval}
-
-
-def wilson_interval(correct: int, samples: int) -> list[float]:
-    """Return the 95% score interval of a proportion."""
-    centre = (correct + _Z_95**2 / 2) / (samples + _Z_95**2)
-    radius = _Z_95 * math.sqrt(correct * (samples - correct) / samples + _Z_95**2 / 4) / (samples + _Z_95**2)
-    return [max(centre - radius, 0.0), min(centre + radius, 1.0)]
+def _merge_classes(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+    """Return logits under which a merged class has the summed probability of its parts."""
+    merged = logits.new_zeros(len(logits), int(targets.max()) + 1)
+    return merged.index_add_(1, targets, logits.softmax(1)).log()
