@@ -19,12 +19,16 @@ def is_page(path: Place, title: str) -> bool:
 
 
 def write_page(path: Place, template: str, **values: Any) -> None:
+    write_text(path, render_page(template, **values))
+
+
+def render_page(template: str, **values: Any) -> str:
     environment = Environment(
         loader=PackageLoader("fastnoisy.reports"), autoescape=True, undefined=StrictUndefined, trim_blocks=True
     )
     environment.filters["percent"] = lambda value: "-" if value is None else f"{value:.1%}"
     environment.filters["count"] = "{:,}".format
-    write_text(path, environment.get_template(template).render(**values))
+    return environment.get_template(template).render(**values)
 
 
 def data_url(content: bytes, kind: str) -> str:
