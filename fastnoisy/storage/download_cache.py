@@ -15,9 +15,10 @@ from fastnoisy.storage.files import file_entry
 from fastnoisy.storage.urls import Url
 
 DEFAULT_GIGABYTES = 50
+"""It fits on a cloud node's local disk, and holds a million images of 50 kB."""
 _ROOM_LOCK = "room.lock"
 _ABANDONED_AFTER = 3600
-"""Seconds, after which an unfinished download is taken for that of a killed job."""
+"""Seconds. No shard takes an hour to download, so an older unfinished download is that of a killed job."""
 
 
 def cache_folder() -> Path:
@@ -45,6 +46,7 @@ class Cache:
         path = self.path(entry)
         partial = path.with_suffix(".part")
         reservation = path.with_suffix(".room")
+        # Files share 256 locks, by the checksum's first byte, because a lock file can never be deleted safely.
         with FileLock(self.folder / f"{path.name[:2]}.lock"):
             with suppress(FileNotFoundError):
                 os.utime(path)
@@ -61,7 +63,7 @@ class Cache:
         return path
 
     def _reserve(self, reservation: Path, size: int) -> None:
-        """Remove what was fetched, or asked for, longest ago. A sparse file holds the room during the download."""
+        """Evict the least recently used files until `size` bytes fit. A sparse file reserves them for the download."""
         with FileLock(self.folder / _ROOM_LOCK):
             files = []
             for path in self.folder.iterdir():

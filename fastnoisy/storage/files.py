@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from fastnoisy.errors import FastnoisyError
+from fastnoisy.storage.locks import LEASE
 from fastnoisy.storage.urls import Place, Url
 
 _SCRATCH = re.compile(r"\.(?P<label>.*)\.(?P<token>[0-9a-f]{8})(?P<seal>[0-9a-f]{16})\.[a-z]+", re.DOTALL)
@@ -20,18 +21,22 @@ _LONGEST_LABEL = 40
 
 
 def _seal(label: str, token: str) -> str:
+    """Return the checksum in a temporary name. At 64 bits, no user's file matches it by chance."""
     return hashlib.sha256(os.fsencode(f"fastnoisy/{label}/{token}")).hexdigest()[:16]
 
 
 def scratch_name(target: str, suffix: str = ".tmp") -> str:
-    """Return a new hidden name for work towards `target`. It holds its own checksum, as a mark that it is ours."""
+    """Return a unique hidden name for a temporary version of `target`.
+
+    The name contains a checksum of itself. That proves that a leftover file is ours, and so may be deleted.
+    """
     label = label_of(target)
     token = secrets.token_hex(4)
     return f".{label}.{token}{_seal(label, token)}{suffix}"
 
 
 def label_of(target: str) -> str:
-    """Return the part of a temporary name that says what it is for."""
+    """Return the target's name as it appears in a temporary name: whole, or cut short and followed by a hash."""
     if len(target) <= _LONGEST_LABEL:
         return target
     return f"{target[:_LONGEST_LABEL]}~{_seal(target, '')}"
@@ -58,7 +63,7 @@ def sync(path: Place) -> None:
 
 
 def publish(finished: Path, path: Place) -> None:
-    """Put a finished file at `path` in one step. On a file system, both are on the same one."""
+    """Move a finished file to `path` atomically. Two local paths must be on the same file system."""
     if isinstance(path, Url):
         path.upload(finished)
     else:
@@ -102,7 +107,9 @@ def local_copy(path: Place) -> Iterator[Path]:
 def entries(folder: Place) -> dict[str, int | None]:
     """Return the size of each file in a folder by name, with None for anything else. A missing folder is empty."""
     if isinstance(folder, Url):
-        return folder.sizes(deep=False)
+        sizes = folder.sizes(deep=False)
+        sizes.pop(LEASE, None)  # it is there only while a job runs, and is no part of the folder's contents
+        return sizes
     if not folder.is_dir():
         return {}
     found: dict[str, int | None] = {}
@@ -138,7 +145,7 @@ def write_json_lines(path: Place, values: Iterable[Any]) -> None:
 
 
 def read_json_lines(path: Place) -> Iterator[Any]:
-    """Yield the whole lines of a file of ours, and nothing if there is none."""
+    """Yield the value on each line, except on a last line that a kill cut short. A missing file yields nothing."""
     if path.is_file():
         with local_copy(path) as local, local.open(encoding="utf-8") as file:
             yield from (json.loads(line) for line in file if line.endswith("\n"))

@@ -44,9 +44,9 @@ class Output:
     folder: Place
     command: str
     recognise: Callable[[Place], Iterable[str]] = lambda folder: ()
-    """Names the files that are this command's by their contents, for a folder that has no record."""
+    """For a folder with no record, such as one from an older release: finds this command's files by their contents."""
     is_editable: Callable[[Place], bool] = lambda path: False
-    """Whether a file that fails its checksum, or has none, began as this command's. A copy of it is then kept."""
+    """Whether a changed or unrecorded file is one of ours that the user edited. It is then backed up, and replaced."""
     name: str = ""
     """Tells apart the outputs of one command that share a folder."""
 
@@ -68,10 +68,10 @@ class Output:
 
     @contextmanager
     def replacing(self, names: Sequence[str]) -> Iterator[Path]:
-        """Yield an empty local folder to write `names` in. They then take the place of all that the record lists.
+        """Yield an empty local folder to write `names` in. They then replace every file that the record lists.
 
-        Old and new files are never there together. Put last the file without which the output does not load: it is
-        the first to go, and the last to come.
+        Old and new files are never there together. Put the file that readers open first, such as a manifest, last in
+        `names`. It is deleted first and written last, so a half-replaced output does not load.
         """
         self.check(names)
         self.sweep()
@@ -83,6 +83,7 @@ class Output:
                 self._keep_copy(name, old[name])
             for name in names:
                 sync(stage / name)  # a full disk must show itself while the old files are whole
+            # During the swap the record accepts the old checksum and the new, so a killed swap can be repeated.
             either: Record = {name: [digest] for name, digest in old.items()}
             self._write(either | {name: [*(either.get(name) or ()), *(new[name] or ())] for name in names})
             if len(old.keys() | names) > 1:
@@ -94,7 +95,7 @@ class Output:
             self._write(new)
 
     def claim(self, names: Collection[str]) -> None:
-        """Record names before their files or folders are written, by any rank. Fail if another's file has one."""
+        """Record names before their files or folders are written, by any rank. Fail if a name is taken already."""
         record = self._read()
         if taken := self._present(set(names) - record.keys()):
             raise self._refusal(taken[0], record)
@@ -116,7 +117,7 @@ class Output:
         self._write({name: digests for name, digests in record.items() if name not in doomed})
 
     def sweep(self) -> None:
-        """Delete what this output's killed writes have left. No write of it may be under way."""
+        """Delete the temporary files that killed jobs left. No write of this output may be under way."""
         if isinstance(self.folder, Url):
             return  # an upload leaves a whole object or none
         labels = {label_of(name) for name in (self.record.name, *self._read())}
@@ -159,7 +160,7 @@ class Output:
         return sorted(name for name in names if _exists(self.folder / name))
 
     def _inspect(self, record: Record, names: Collection[str]) -> tuple[dict[str, str], list[str]]:
-        """Return the checksums of the files that would go, and which of them must be kept as copies."""
+        """Return the checksums of the files that would be replaced, and the names of those that the user edited."""
         found = {}
         edited = []
         for name in self._present(record.keys() | names):
@@ -192,7 +193,8 @@ class Output:
 def single_file(path: Place, command: str, is_ours: Callable[[Place], bool], *, may_hold_edits: bool = False) -> Output:
     """Return the output that is one table or page, having checked that it may be written.
 
-    `is_ours` looks for the command's mark in a file. With `may_hold_edits`, the mark alone does not let it be lost.
+    `is_ours` looks for the command's mark in a file. With `may_hold_edits`, a marked file that differs from the record
+    is backed up before it is replaced.
     """
 
     def recognise(_: Place) -> list[str]:
@@ -220,7 +222,7 @@ def peek(path: Place, size: int = 4096) -> bytes:
     if not _is_plain_file(path):
         return b""
     if isinstance(path, Url):
-        return path.call(lambda fs, key: fs.cat_file(key, start=0, end=size) if fs.size(key) else b"")
+        return path.read_start(size)
     with path.open("rb") as file:
         return file.read(size)
 
@@ -235,7 +237,7 @@ def peek_json(path: Place) -> dict:
 
 def _exists(path: Place) -> bool:
     if isinstance(path, Url):
-        return path.is_file() or path.is_dir()
+        return path.exists()
     return path.is_symlink() or path.exists()
 
 

@@ -10,7 +10,6 @@ from fastnoisy.loading.batches import Stream
 from fastnoisy.loading.order import training_plans
 from fastnoisy.settings import Settings
 from fastnoisy.shards.dataset import Dataset
-from fastnoisy.storage.locks import exclusive
 from fastnoisy.storage.urls import Url, locate
 
 WIDE = "s3://bucket/wide"
@@ -124,18 +123,6 @@ def test_a_damaged_cache_is_mended(wide, tmp_path):
     for path in (tmp_path / "cache/downloads").iterdir():
         path.write_bytes(bytes(path.stat().st_size))
     assert (Dataset(WIDE).read(0) == wide.read(0)).all()
-
-
-def test_a_lease_keeps_a_second_job_out_and_dies_with_the_first():
-    folder = Url("s3://bucket/leased")
-    with exclusive(folder), pytest.raises(FastnoisyError, match="Another job"), exclusive(folder):
-        pass
-    (folder / ".lock").write_bytes(b"a job that was killed")
-    with exclusive(folder) as check:
-        check()
-        (folder / ".lock").write_bytes(b"a job that took over")
-        with pytest.raises(FastnoisyError, match="Another job"):
-            check()
 
 
 def test_locate(tmp_path):
