@@ -46,7 +46,7 @@ def test_sharding_from_a_url_to_a_url(s3, data):
     report = fastnoisy.shard("s3://bucket/source/labels.csv", "s3://bucket/data/", samples_per_shard=10)
     assert report["splits"] == fastnoisy.inspect("s3://bucket/data", verify=True)["splits"]
     assert samples_of("s3://bucket/data") == samples_of(data)
-    assert not [name for name in s3.fs.ls("bucket/data") if "/." in name]
+    assert [name for name in s3.fs.ls("bucket/data") if "/." in name] == ["bucket/data/.fastnoisy-shard.json"]
     with pytest.raises(FastnoisyError, match="already holds"):
         fastnoisy.shard("s3://bucket/source/labels.csv", "s3://bucket/data")
     with pytest.raises(FastnoisyError, match=r"bucket of .* does not exist"):
