@@ -50,12 +50,13 @@ def relabel(
 
 def _apply(dataset: Dataset, file: Place, overrule: bool) -> None:
     ids, labels, times = _resolve(dataset, file)
-    _, reviewed, current = versions.decisions(dataset.folder, None)
+    reviewed = dataset.labelling.ids
+    current = dataset.labelling.decisions
     is_reviewed = np.isin(ids, reviewed)
     is_same = is_reviewed.copy()
     is_same[is_reviewed] = current[np.searchsorted(reviewed, ids[is_reviewed])] == labels[is_reviewed]
     doubtful = np.flatnonzero(is_reviewed & (~is_same | (times > 0)))
-    past = versions.past_decisions(dataset.folder, ids[doubtful])
+    past = dataset.labelling.past_decisions(ids[doubtful])
     is_old = is_same.copy()
     is_old[doubtful] = [_is_old(labels[row], times[row], past[ids[row]]) for row in doubtful]
     is_same &= is_old  # a decision that is made again is recorded, so that those between the two are outdated
@@ -77,7 +78,7 @@ def _apply(dataset: Dataset, file: Place, overrule: bool) -> None:
     dropped = int((labels == ABSENT).sum())
     accepted = int(((labels == _own(dataset, ids)) & (labels != ABSENT)).sum())
     counts = {"accepted": accepted, "relabelled": len(ids) - accepted - dropped, "dropped": dropped}
-    versions.add_version(dataset.folder, ids, labels, {"source": file.name, **counts}, 0 if overrule else times[is_new])
+    versions.add_version(dataset, ids, labels, {"source": file.name, **counts}, 0 if overrule else times[is_new])
     if replaced := int((is_reviewed[is_new] | ((verified != ABSENT) & (verified != labels))).sum()):
         say(f"{replaced:,} of the decisions replace a verified label or an earlier decision.")
 

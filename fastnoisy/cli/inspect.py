@@ -24,9 +24,9 @@ def print_inspection(report: dict[str, Any]) -> None:
         f"{len(report['classes']):,} classes, {report['shards']:,} shards, {report['bytes'] / 1e6:,.1f} MB{checked}"
     )
     splits, counts = report["splits"], report["class_counts"]
-    print_table(
-        ["split", "samples", "given", "verified", "both"], ((name, *row.values()) for name, row in splits.items())
-    )
+    states = [state for state in ("unlabelled", "junk") if any(row[state] for row in splits.values())]
+    columns = ["samples", "given", "verified", "both", *states]
+    print_table(["split", *columns], ((name, *(row[column] for column in columns)) for name, row in splits.items()))
     print_classes(["class", *counts], list(zip(report["classes"], *counts.values(), strict=True)))
     for key, samples in (("noise", "verified samples"), ("oracle_noise", "training samples with an oracle label")):
         if noise := report[key]:
@@ -35,6 +35,10 @@ def print_inspection(report: dict[str, Any]) -> None:
         print_table(["verified as", "given as", "samples"], (pair.values() for pair in report["noise"]["confusions"]))
     if report["label_version"]:
         print_line(f"These are the labels of version {report['label_version']}.")
+    if report["dropped"]:
+        print_line(f"{report['dropped']:,} samples are dropped.")
+    if report["columns"]:
+        print_line(f"The source's other columns: {', '.join(map(as_text, report['columns']))}.")
     if duplicates := report["duplicates"]:
         print_line(
             "{groups:,} images occur more than once, {conflicting:,} of them with conflicting labels (see "

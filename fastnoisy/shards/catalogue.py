@@ -1,5 +1,6 @@
 """What `shard` writes beside the tars: index, reports and manifest. A new data set is an empty one, added to."""
 
+import itertools
 import shutil
 import unicodedata
 from collections import Counter
@@ -31,9 +32,11 @@ from fastnoisy.shards.format import (
     VAL,
     fingerprint_column,
     fingerprint_rows,
+    renumbering,
 )
 from fastnoisy.shards.grouping import NO_GROUP, find_bridging, find_groups, find_leaks
 from fastnoisy.shards.packing import PLACE_COLUMNS, HeldOut, Receipt
+from fastnoisy.shards.source_columns import write_columns
 from fastnoisy.shards.sources.listing import Listing
 from fastnoisy.shards.sources.table import refuse_ambiguous
 from fastnoisy.storage.files import atomic, file_entry, local_copy, read_json_lines, write_json, write_json_lines
@@ -80,7 +83,7 @@ class Catalogue:
         for name in list(numbers)[len(old) :]:
             if other := spellings.get(name.casefold()):
                 refuse_ambiguous(self.folder, {other: "the data set", name: "the new source"}, {other, name})
-        table = np.array([*(numbers[name] for name in new), ABSENT], np.int32)  # ABSENT indexes the last
+        table = renumbering([numbers[name] for name in new])
         labels = {name: table[getattr(listing, name)] for name in _LABELS}
         return replace(listing, classes=list(numbers), **labels)
 
@@ -111,6 +114,12 @@ class Catalogue:
         fingerprints = [fingerprint_rows(old["fingerprint"]), *(r.fingerprints for r in receipts)]
         return HeldOut(np.concatenate(digests), np.concatenate(fingerprints))
 
+    def name_columns_file(self, foreign: set[str]) -> None:
+        """Choose where the new samples' other columns go, passing over the names that `foreign` files have."""
+        taken = foreign | {entry["name"] for entry in self.manifest.get("columns", [])}
+        names = (f"columns-{number:06d}.parquet" for number in itertools.count())
+        self.columns_name = next(name for name in names if name not in taken)
+
     def next_number(self, prefix: str) -> int:
         names = (shard["name"].removesuffix(".tar").partition("-") for shard in self.manifest["shards"])
         return max((int(number) + 1 for split, _, number in names if split == prefix), default=0)
@@ -138,6 +147,7 @@ class Catalogue:
             "duplicates": duplicates,
             "shards": self.manifest["shards"] + [receipt.entry for receipt in packed],
         }
+        self._write_columns(listing, packed, before)
         self._write_index(index)
 
         say(f"Wrote {len(index) - before} samples in {len(packed)} shards to {self.folder}.")
@@ -194,6 +204,12 @@ class Catalogue:
         columns["fingerprint"] = fingerprint_column(np.concatenate([receipt.fingerprints for receipt in packed]))
         return pa.table(columns, INDEX_SCHEMA)
 
+    def _write_columns(self, listing: Listing, packed: list[Receipt], first_id: int) -> None:
+        if packed and listing.extras is not None and listing.extras.num_columns:
+            rows = np.concatenate([receipt.places[:, PLACE_COLUMNS.index("row")] for receipt in packed])
+            entry = write_columns(self.folder / self.columns_name, listing.extras.take(rows), first_id)
+            self.manifest["columns"] = [*self.manifest.get("columns", []), entry]
+
     def _write_index(self, index: pa.Table) -> None:
         """Never overwrite the index that the manifest names: an append goes by way of a second name."""
         detour = self.manifest.get("index", {}).get("name") == INDEX
@@ -236,7 +252,7 @@ def _current_index(dataset: Dataset) -> pa.Table:
         index = index.append_column("digest", pa.array(dataset.digests))
     if "group" not in index.column_names:
         say(f"{dataset.folder} is of an older format. Its {len(dataset)} images are read once, to find their copies.")
-        index = index.append_column("group", pa.array(dataset.groups))
+        index = index.append_column("group", pa.array(dataset.copies))
         index = index.append_column("fingerprint", fingerprint_column(dataset.image_fingerprints()))
     return index
 

@@ -13,10 +13,22 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from fastnoisy.errors import FastnoisyError, unknown
-from fastnoisy.shards import versions
+from fastnoisy.shards import source_columns
 from fastnoisy.shards.fingerprints import fingerprints_of
-from fastnoisy.shards.format import ABSENT, LEFT_OUT, SPLITS, TRAIN, VAL, digest_of, fingerprint_rows, read_manifest
+from fastnoisy.shards.format import (
+    ABSENT,
+    JOINED_GROUP_COLUMN,
+    JUNK_COLUMN,
+    LEFT_OUT,
+    SPLITS,
+    TRAIN,
+    VAL,
+    digest_of,
+    fingerprint_rows,
+    read_manifest,
+)
 from fastnoisy.shards.images import prepare_image
+from fastnoisy.shards.labelling import Labelling
 from fastnoisy.shards.labels import Labels
 from fastnoisy.shards.readers import LocalReader, RemoteReader
 from fastnoisy.storage.files import entries, local_copy, sha256
@@ -36,7 +48,6 @@ class Dataset:
     def __init__(self, folder: PathLike, label_version: int | None = None) -> None:
         self.folder = locate(folder)
         self.manifest = manifest = read_manifest(self.folder)
-        self.classes: list[str] = manifest["classes"]
         self.check_files([manifest["index"], *manifest["shards"]], checksums=False)
         self.reader: LocalReader | RemoteReader
         if isinstance(self.folder, Url):
@@ -51,23 +62,28 @@ class Dataset:
             )
             self._checks = _read_column(index, "digest", np.uint32) if manifest["format_version"] > 1 else None
             self._split, given, verified = (_read_column(index, name) for name in ("split", "given", "verified"))
-        self.label_version, ids, labels = versions.decisions(self.folder, label_version)
-        self._dropped = ids[labels == ABSENT]
-        self._split[self._dropped] = LEFT_OUT
-        kept = labels != ABSENT
-        reviewed = np.zeros(len(given), bool)
-        verified[ids[kept]] = labels[kept]
-        reviewed[ids[kept]] = True
-        self.has_fingerprints: bool = manifest["format_version"] > 2
-        read_groups = partial(getattr, self, "groups")
-        self.labels = Labels(
-            given, verified, reviewed, read_groups=read_groups, holds_out_by_id=not self.has_fingerprints
+            self._stored_columns: list[str] = index.schema_arrow.names
+            has_junk = JUNK_COLUMN in self._stored_columns
+            junk = _read_column(index, JUNK_COLUMN) if has_junk else np.zeros(len(given), bool)
+        self.labelling = Labelling(
+            self.folder, manifest, label_version, self._split, Labels(given, verified, junk=junk)
         )
+        self.label_version = self.labelling.number
+        self.classes = self.labelling.classes
+        """The label version's classes, which `labels` numbers. The index's own are in the manifest."""
+        self.has_fingerprints: bool = manifest["format_version"] > 2
+        self.has_user_groups = JOINED_GROUP_COLUMN in self._stored_columns
+        self.labels = self._with_groups(replace(self.labelling.labels, holds_out_by_id=not self.has_fingerprints))
         self.sizes: list[int] = manifest.get("sizes", [len(given)])
         """How many samples there were after each call of `shard`."""
 
     def __len__(self) -> int:
         return len(self.shard)
+
+    def _with_groups(self, labels: Labels) -> Labels:
+        return replace(
+            labels, read_copies=partial(getattr, self, "copies"), read_groups=partial(getattr, self, "groups")
+        )
 
     @property
     def is_remote(self) -> bool:
@@ -83,14 +99,36 @@ class Dataset:
         )
 
     @cached_property
-    def groups(self) -> np.ndarray:
+    def copies(self) -> np.ndarray:
         """A number for each id, which the copies of an image share. Before format version 3, only exact ones do."""
         return self.column("group") if self.has_fingerprints else self.digests
+
+    @cached_property
+    def groups(self) -> np.ndarray:
+        """A number for each id, shared by what must stay on one side: copies, joined with the --group-column."""
+        return self.column(JOINED_GROUP_COLUMN) if self.has_user_groups else self.copies
 
     @cached_property
     def came_verified(self) -> np.ndarray:
         """For each id, whether the source gave it a verified label. A review changes labels, but not this."""
         return self.column("verified") != ABSENT
+
+    def current_class(self, name: str) -> str | None:
+        """Return the class that an earlier one has become by merges, or None if it is unknown, junk or emptied."""
+        return self.labelling.current_class(name)
+
+    def source_labels(self) -> Labels:
+        """Return the labels that the samples came with, before any review, as current classes."""
+        return Labels(*(self.labelling.renumber(self.column(name)) for name in ("given", "verified")))
+
+    @property
+    def source_columns(self) -> list[str]:
+        """The names of the source's columns, other than its paths, labels and splits."""
+        return source_columns.column_names(self.manifest)
+
+    def source_column(self, name: str) -> pa.ChunkedArray:
+        """Return a column's text for each id. It is null where the cell was empty, or an append lacked the column."""
+        return source_columns.read_column(self.folder, self.manifest, name, len(self))
 
     def image_fingerprints(self) -> np.ndarray:
         """Return a row for each id, for `fingerprints.Matcher`. Before format version 3, this decodes every image."""
@@ -123,24 +161,18 @@ class Dataset:
         if size > len(self) or self.classes[: len(classes)] != classes:
             return
         earlier = copy.copy(self)
-        labels = self.labels
-        for name in ("digests", "groups", "came_verified"):
+        for name in ("digests", "copies", "groups", "came_verified"):
             vars(earlier).pop(name, None)
         earlier.classes = classes
         earlier.shard = self.shard[:size]
         earlier._split = self._split[:size]
         earlier.manifest = self.manifest | {"shards": self.manifest["shards"][: int(self.shard[size - 1]) + 1]}
         earlier.sizes = [*(count for count in self.sizes if count < size), size]
-        earlier.labels = replace(
-            labels,
-            given=labels.given[:size],
-            verified=labels.verified[:size],
-            reviewed=labels.reviewed[:size],
-            read_groups=partial(getattr, earlier, "groups"),
-        )
+        earlier.labels = earlier._with_groups(self.labels.first(size))
         yield earlier
         has_left = earlier.column("split") == LEFT_OUT
-        has_left[self._dropped[self._dropped < size]] = False
+        dropped = self.labelling.dropped
+        has_left[dropped[dropped < size]] = False
         is_val = np.array([shard["name"].startswith("val") for shard in self.manifest["shards"]])
         restored = copy.copy(earlier)
         restored._split = earlier._split.copy()
@@ -163,10 +195,15 @@ class Dataset:
             return _read_column(file, name)[: len(self)]  # an append may have come since the data set was opened
 
     def split(self, name: str) -> np.ndarray:
-        """Return the ids of a split."""
+        """Return the ids of a split, with its unlabelled and junk samples."""
         if name not in SPLITS:
             raise unknown("split", name, SPLITS)
         return np.flatnonzero(self._split == SPLITS.index(name))
+
+    def labelled(self, split: str) -> np.ndarray:
+        """Return the ids of a split's samples that have a class."""
+        ids = self.split(split)
+        return ids[~(self.labels.unlabelled | self.labels.junk)[ids]]
 
     def keys(self, ids: Sequence[int] | np.ndarray | None = None) -> list[str]:
         """Return each sample's path in the source."""
@@ -177,7 +214,10 @@ class Dataset:
         """Return a digest of all that training depends on: the classes, the images, the splits and the labels."""
         shards = [shard["sha256"] for shard in self.manifest["shards"]]
         digest = hashlib.sha256(repr((self.classes, shards)).encode())
-        for column in (self._split, self.labels.given, self.labels.verified):
+        columns = [self._split, self.labels.given, self.labels.verified]
+        columns += [self.labels.junk] if self.labels.junk.any() else []
+        columns += [self.groups] if self.has_user_groups else []
+        for column in columns:
             digest.update(np.ascontiguousarray(column).data)
         return digest.hexdigest()
 
@@ -242,6 +282,7 @@ def _read_column(index: pq.ParquetFile, name: str, dtype: Any = None) -> np.ndar
     out = np.empty(index.metadata.num_rows, dtype or str(index.schema_arrow.field(name).type))
     start = 0
     for batch in index.iter_batches(columns=[name], use_threads=False):
-        out[start : start + len(batch)] = batch[name].fill_null(ABSENT).to_numpy()
+        values = batch[name].fill_null(ABSENT) if batch[name].null_count else batch[name]
+        out[start : start + len(batch)] = values.to_numpy(zero_copy_only=False)
         start += len(batch)
     return out

@@ -37,7 +37,7 @@ def report_duplicates(
         rows = (row for batch in batches for row in batch.to_pylist())
         for _, group in itertools.groupby(rows, lambda row: row["group"]):
             samples = [_describe(row, classes) for row in group]
-            conflicting = len({sample["label"] for sample in samples}) > 1
+            conflicting = len({sample["label"] for sample in samples} - {None}) > 1
             counts["groups"] += 1
             counts["conflicting"] += conflicting
             yield {"conflicting": conflicting, "samples": samples}
@@ -49,6 +49,6 @@ def report_duplicates(
     return counts | {f"left_{split}": sum(line["left"] == split for line in lines.values()) for split in SPLITS[:2]}
 
 
-def _describe(row: dict[str, Any], classes: list[str]) -> dict[str, str]:
+def _describe(row: dict[str, Any], classes: list[str]) -> dict[str, str | None]:
     label = row["given"] if row["verified"] is None else row["verified"]
-    return {"path": row["key"], "split": SPLITS[row["split"]], "label": classes[label]}
+    return {"path": row["key"], "split": SPLITS[row["split"]], "label": None if label is None else classes[label]}

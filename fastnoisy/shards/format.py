@@ -1,5 +1,6 @@
 """Names and types of the on-disk format, which docs/data.md describes."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -27,6 +28,8 @@ LEFT_OUT = -1
 """The split of a sample that is in none."""
 ABSENT = -1
 """A missing label in memory. On disk it is null."""
+JUNK = -2
+"""In a source's labels and in decisions: the image is in none of the classes. `Labels` has a flag for it instead."""
 
 MAX_CLASSES = 100_000
 
@@ -48,6 +51,15 @@ INDEX_SCHEMA = pa.schema(
         ("fingerprint", pa.binary(fingerprints.LENGTH * fingerprints.DTYPE.itemsize)),
     ]
 )
+JUNK_COLUMN = "junk"
+"""The index has it only if some sample came as junk."""
+JOINED_GROUP_COLUMN = "joined_group"
+"""The index has it only with --group-column. `group` has the copies alone."""
+
+
+def renumbering(numbers: Sequence[int] | np.ndarray) -> np.ndarray:
+    """Return the table in which labels look up their new `numbers`. JUNK and ABSENT find themselves at its end."""
+    return np.array([*numbers, JUNK, ABSENT], np.int32)
 
 
 def digest_of(encoded: bytes | memoryview) -> int:

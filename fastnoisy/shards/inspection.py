@@ -18,7 +18,7 @@ def inspect(data: PathLike, *, verify: bool = False) -> dict[str, Any]:
     """Return the counts, the class balance and the noise among verified samples. `verify` checks every checksum."""
     dataset = Dataset(data)
     if verify:
-        dataset.check_files(dataset.manifest["shards"], checksums=True)
+        dataset.check_files([*dataset.manifest["shards"], *dataset.manifest.get("columns", [])], checksums=True)
     given = dataset.labels.given
     verified = dataset.labels.verified
     best = dataset.labels.best()
@@ -32,6 +32,8 @@ def inspect(data: PathLike, *, verify: bool = False) -> dict[str, Any]:
                 "given": int(has_given.sum()),
                 "verified": int(has_verified.sum()),
                 "both": int((has_given & has_verified).sum()),
+                "unlabelled": int(dataset.labels.unlabelled[ids].sum()),
+                "junk": int(dataset.labels.junk[ids].sum()),
             }
     return {
         "classes": dataset.classes,
@@ -39,9 +41,11 @@ def inspect(data: PathLike, *, verify: bool = False) -> dict[str, Any]:
         "quarantine_examples": list(islice(read_json_lines(dataset.folder / QUARANTINE), _LISTED)),
         "duplicates": dataset.manifest.get("duplicates"),
         "label_version": dataset.label_version,
+        "dropped": len(dataset.labelling.dropped),
+        "columns": dataset.source_columns,
         "splits": splits,
         "class_counts": {
-            name: np.bincount(best[dataset.split(name)], minlength=len(dataset.classes)).tolist() for name in splits
+            name: np.bincount(best[dataset.labelled(name)], minlength=len(dataset.classes)).tolist() for name in splits
         },
         "noise": _noise(dataset.classes, given, dataset.labels.without_reviewed().verified),
         "oracle_noise": _noise(dataset.classes, given, oracle_labels(dataset)),

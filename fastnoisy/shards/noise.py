@@ -9,7 +9,7 @@ from PIL import Image
 
 from fastnoisy.errors import FastnoisyError, unknown
 from fastnoisy.randomness import draw_from_rows, stratified, uniform
-from fastnoisy.shards.format import ABSENT, SPLITS
+from fastnoisy.shards.format import ABSENT, TRAIN
 from fastnoisy.shards.sources.listing import Listing
 from fastnoisy.storage.table_reading import open_text
 from fastnoisy.storage.urls import locate
@@ -108,13 +108,20 @@ def hide_truth(listing: Listing) -> Listing:
     """Take the source's best labels as true. Val and test keep them as verified; in train they become the oracle's."""
     truth = np.where(listing.oracle != ABSENT, listing.oracle, listing.given)
     truth = np.where(listing.verified != ABSENT, listing.verified, truth)
-    in_train = listing.split == SPLITS.index("train")
-    return replace(listing, verified=np.where(in_train, ABSENT, truth), oracle=np.where(in_train, truth, ABSENT))
+    in_train = listing.split == TRAIN
+    # The packer corrupts the given labels. An unlabelled sample stays so, and junk stays junk.
+    has_label = (listing.given != ABSENT) | (listing.verified != ABSENT)
+    return replace(
+        listing,
+        given=np.where(has_label, truth, ABSENT),
+        verified=np.where(in_train, ABSENT, truth),
+        oracle=np.where(in_train, truth, ABSENT),
+    )
 
 
 def reveal(listing: Listing, fraction: float, seed: int) -> Listing:
     """Make a stratified share of the oracle labels verified."""
-    hidden = np.flatnonzero(listing.oracle != ABSENT)
+    hidden = np.flatnonzero(listing.oracle >= 0)
     if not len(hidden):
         raise FastnoisyError("--verified-fraction reveals hidden true labels. Add --noise or --oracle-column.")
     revealed = stratified(hidden, listing.oracle[hidden], round(fraction * len(hidden)), seed, "verified")

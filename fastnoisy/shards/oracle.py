@@ -6,4 +6,4 @@ from fastnoisy.shards.dataset import Dataset
 
 
 def oracle_labels(dataset: Dataset) -> np.ndarray:
-    return dataset.column("oracle")
+    return dataset.labelling.renumber(dataset.column("oracle"))

@@ -128,7 +128,7 @@ class Packer:
                         leaked.append((key, checked.twin))
                     elif checked:
                         image, digest, fingerprints[len(stored)], _ = checked
-                        if self.noise and self.noise.kind == "instance":
+                        if self.noise and self.noise.kind == "instance" and given >= 0:
                             at = np.array([self.first_row + row])
                             given = label = self.noise.corrupt(np.array([label]), at, thumbnail(image.encoded)[None])[0]
                         name = b"%09d" % (self.first_row + row)
@@ -146,10 +146,11 @@ class Packer:
     def _labels(self, rows: np.ndarray) -> list[tuple[int, int]]:
         """Return each row's given label, and the one for its tar. Instance noise starts from the truth."""
         given, verified = self.listing.given[rows], self.listing.verified[rows]
-        if self.noise:
-            given = np.maximum(verified, self.listing.oracle[rows])
-            given = given if self.noise.kind == "instance" else self.noise.corrupt(given, self.first_row + rows)
-        return list(zip(given.tolist(), np.where(given != ABSENT, given, verified).tolist(), strict=True))
+        if self.noise and self.noise.kind != "instance":
+            has_class = given >= 0
+            given[has_class] = self.noise.corrupt(given[has_class], self.first_row + rows[has_class])
+        in_tar = np.maximum(np.where(given != ABSENT, given, verified), ABSENT)
+        return list(zip(given.tolist(), in_tar.tolist(), strict=True))
 
     def _checked(self, wanted: list[tuple[str, int, int]]) -> Iterator[_Checked | str | None]:
         for chunk in self._chunks(wanted):

@@ -72,7 +72,13 @@ def shard(source: PathLike, data: PathLike, **options: Any) -> dict[str, Any]:
         team = join_world()
     team.on_main(lambda: _check_folder(folder, settings))
     workers = settings.workers or usable_cores()
-    columns = Columns(settings.label_column, settings.true_label_column, settings.oracle_column)
+    columns = Columns(
+        settings.label_column,
+        settings.true_label_column,
+        settings.oracle_column,
+        settings.path_column,
+        settings.image_root,
+    )
     listing = read_source(source, columns, workers)
     if not settings.append:
         check_classes(source, listing.classes)
@@ -87,6 +93,7 @@ def shard(source: PathLike, data: PathLike, **options: Any) -> dict[str, Any]:
         noise = None if settings.noise is None else parse_noise(settings.noise, listing.classes, settings.seed)
         known = catalogue.digests_of(listing)
         foreign = set(team.on_main(lambda: list(entries(folder).keys() - _output(folder).owned())))
+        catalogue.name_columns_file(foreign)
         train, others = _plan_shards(listing, known, settings, catalogue, foreign)
         plan = _digest_plan(listing, settings, noise, catalogue, train + others)
         if len(set(team.collect(lambda: plan))) > 1:
@@ -120,11 +127,16 @@ def _recognise(folder: Place) -> list[str]:
     """Name the files of a data set, or of an interrupted job, that has no record of them."""
     names = []
     if (manifest := peek_json(folder / MANIFEST)).get("format") == FORMAT:
-        names += [*_CATALOGUE, manifest["index"]["name"], *(shard["name"] for shard in manifest["shards"])]
+        names += [*_CATALOGUE, *_listed_files(manifest)]
     if re.fullmatch(rb"[0-9a-f]{64}", peek(folder / UNFINISHED)):
         receipts = filter(None, map(_RECEIPT.fullmatch, entries(folder)))
         names += [UNFINISHED, *(name for receipt in receipts for name in receipt.group(0, 1))]
     return names
+
+
+def _listed_files(manifest: dict[str, Any]) -> list[str]:
+    index = [manifest["index"]] if "index" in manifest else []
+    return [entry["name"] for entry in (*index, *manifest["shards"], *manifest.get("columns", []))]
 
 
 def _check_folder(folder: Place, settings: ShardSettings) -> None:
@@ -183,7 +195,16 @@ def _start(folder: Place, plan: str, catalogue: Catalogue, tasks: list[Task]) ->
     output.sweep()
     if peek(marker) != plan.encode():
         _remove_scrap(folder, catalogue, UNFINISHED)
-    output.claim([*_CATALOGUE, NEXT_INDEX, UNFINISHED, *(task.name for task in tasks), *map(receipt_name, tasks)])
+    output.claim(
+        [
+            *_CATALOGUE,
+            NEXT_INDEX,
+            UNFINISHED,
+            catalogue.columns_name,
+            *(task.name for task in tasks),
+            *map(receipt_name, tasks),
+        ]
+    )
     write_text(marker, plan)
     return list(entries(folder))
 
@@ -192,7 +213,7 @@ def _remove_scrap(folder: Place, catalogue: Catalogue, *spared: str) -> None:
     """Remove what `shard` has written and the data set does not need."""
     output = _output(folder)
     manifest = catalogue.manifest
-    kept = {*_CATALOGUE, *spared, manifest.get("index", {}).get("name"), *(s["name"] for s in manifest["shards"])}
+    kept = {*_CATALOGUE, *spared, *_listed_files(manifest)}
     output.remove(output.owned() - kept)
 
 

@@ -26,9 +26,11 @@ _LAST_FORMAT_BY_ID = 2
 @dataclass(frozen=True)
 class Splits:
     train: np.ndarray
+    """With the unlabelled and the junk samples."""
     val: np.ndarray
+    """Labelled samples only."""
     held_out: bool
-    """The data set has no val split, so `val` was taken from train."""
+    """The data set has no labelled val sample, so `val` was taken from train."""
     by_group: bool = True
 
     def training_labels(self, dataset: Dataset) -> Labels:
@@ -45,11 +47,16 @@ class Splits:
 def choose_splits(dataset: Dataset, settings: Settings, run_version: int | None = None) -> Splits:
     """Divide as a run that started at this format version does. Unset, it is that of the data set's own release."""
     train = dataset.split("train")
-    val = dataset.split("val")
+    val = dataset.labelled("val")
     if len(train) < 1 + (not len(val)):
         raise FastnoisyError(
             f"The train split of {dataset.folder} has {len(train)} samples. "
             "Mark more rows or folders of the source as train, and shard it again."
+        )
+    if not len(dataset.labelled("train")):
+        raise FastnoisyError(
+            f"None of the {len(train)} training samples of {dataset.folder} has a class. "
+            "Label some with `fastnoisy relabel`, or append labelled images."
         )
     if (run_version or dataset.manifest["format_version"]) <= _LAST_FORMAT_BY_ID:
         return _splits_by_id(dataset, settings)
@@ -58,14 +65,17 @@ def choose_splits(dataset: Dataset, settings: Settings, run_version: int | None 
         return Splits(train, val, held_out)
 
     groups = dataset.groups
+    # The index's own labels and class numbers, which no label version changes.
     labels = Labels(dataset.column("given"), dataset.column("verified"))
+    classes = len(dataset.manifest["classes"])
     arrivals = _arrivals(dataset)
     if held_out:
-        drawn = _draw_val(arrivals, groups, labels, len(dataset.classes), settings.seed)
-        val = np.intersect1d(drawn, train, assume_unique=True)
+        came_labelled = labels.best() != ABSENT
+        drawn = _draw_val([ids[came_labelled[ids]] for ids in arrivals], groups, labels, classes, settings.seed)
+        val = np.intersect1d(drawn, dataset.labelled("train"), assume_unique=True)
         train, *arrivals = (ids[~np.isin(groups[ids], groups[drawn])] for ids in (train, *arrivals))
     if settings.train_fraction < 1:
-        strata = _strata(labels, len(dataset.classes))
+        strata = _strata(labels, classes)
         share = settings.train_fraction
         kept = [draw_groups(groups[ids], strata[ids], share, settings.seed, "fraction") for ids in arrivals]
         train = train[np.isin(groups[train], np.concatenate(kept))]
@@ -120,17 +130,18 @@ def _strata(labels: Labels, classes: int) -> np.ndarray:
 def _splits_by_id(dataset: Dataset, settings: Settings) -> Splits:
     """The division that runs of format versions 1 and 2 were started on. It must never change."""
     train = dataset.split("train")
-    val = dataset.split("val")
+    val = dataset.labelled("val")
     best = dataset.labels.best()
     held_out = not len(val)
     if held_out:
-        is_verified = dataset.labels.verified[train] != ABSENT
-        pool = train[is_verified & ~dataset.labels.reviewed[train]]
+        labelled = dataset.labelled("train")
+        is_verified = dataset.labels.verified[labelled] != ABSENT
+        pool = labelled[is_verified & ~dataset.labels.reviewed[labelled]]
         count = len(pool) // 5
-        if count < max(20, len(dataset.classes)) and len(pool) < len(train) / 2:
-            pool = train if is_verified.mean() >= 0.5 else train[~is_verified]
-            count = len(train)
-        count = max(1, min(count, len(train) // 10, 5000))
+        if count < max(20, len(dataset.classes)) and len(pool) < len(labelled) / 2:
+            pool = labelled if is_verified.mean() >= 0.5 else labelled[~is_verified]
+            count = len(labelled)
+        count = max(1, min(count, len(labelled) // 10, 5000))
         val = stratified(pool, best[pool], count, settings.seed, "val")
         train = np.setdiff1d(train, val, assume_unique=True)
     if settings.train_fraction < 1:

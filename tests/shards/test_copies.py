@@ -146,7 +146,7 @@ def test_sides_go_by_group_and_outlast_reviews_and_appends(tmp_path, verified):
     assert set(reordered.groups[choose_splits(reordered, settings).val]) == sides[1]
 
     reviewed = np.arange(0, 180, 2)
-    versions.add_version(dataset.folder, reviewed, np.where(reviewed % 10 == 0, -1, 1), {})
+    versions.add_version(dataset, reviewed, np.where(reviewed % 10 == 0, -1, 1), {})
     dataset = shard(tmp_path, "c", originals(range(70, 90)) + originals(range(60)) + originals([0, 1], "test"))
     later, present = choose_splits(dataset, settings), dataset.split("train")
     assert later.val.tolist() == np.intersect1d(first.val, present).tolist()
