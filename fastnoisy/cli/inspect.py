@@ -24,9 +24,8 @@ def print_inspection(report: dict[str, Any]) -> None:
         f"{len(report['classes']):,} classes, {report['shards']:,} shards, {report['bytes'] / 1e6:,.1f} MB{checked}"
     )
     splits, counts = report["splits"], report["class_counts"]
-    states = [state for state in ("unlabelled", "junk") if any(row[state] for row in splits.values())]
-    columns = ["samples", "given", "verified", "both", *states]
-    print_table(["split", *columns], ((name, *(row[column] for column in columns)) for name, row in splits.items()))
+    columns = next(iter(splits.values()), {})
+    print_table(["split", *columns], ((name, *row.values()) for name, row in splits.items()))
     print_classes(["class", *counts], list(zip(report["classes"], *counts.values(), strict=True)))
     for key, samples in (("noise", "verified samples"), ("oracle_noise", "training samples with an oracle label")):
         if noise := report[key]:

@@ -22,6 +22,7 @@ def inspect(data: PathLike, *, verify: bool = False) -> dict[str, Any]:
     given = dataset.labels.given
     verified = dataset.labels.verified
     best = dataset.labels.best()
+    states = {"unlabelled": dataset.labels.unlabelled, "junk": dataset.labels.junk}
     splits = {}
     for name in SPLITS:
         if len(ids := dataset.split(name)):
@@ -32,8 +33,7 @@ def inspect(data: PathLike, *, verify: bool = False) -> dict[str, Any]:
                 "given": int(has_given.sum()),
                 "verified": int(has_verified.sum()),
                 "both": int((has_given & has_verified).sum()),
-                "unlabelled": int(dataset.labels.unlabelled[ids].sum()),
-                "junk": int(dataset.labels.junk[ids].sum()),
+                **{state: int(flags[ids].sum()) for state, flags in states.items() if flags.any()},
             }
     return {
         "classes": dataset.classes,

@@ -1,4 +1,4 @@
-"""The source's other columns. Each call of `shard` keeps its samples' in a Parquet file, which only their users read."""
+"""The source's other columns. Each call of `shard` writes a Parquet file of them, apart from the index."""
 
 from typing import Any
 
