@@ -22,11 +22,11 @@ def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
 
 
 def keep_freed_memory() -> None:
-    """Stop glibc from returning each activation and image to the system, only to fault it in again for the next."""
+    """Make glibc reuse freed memory. By default it unmaps each large tensor, and the next one pays page faults."""
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_MAX, 0)
-        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)  # the largest C int, which means never
 
 
 def peak_memory(device: torch.device) -> int:
@@ -35,4 +35,5 @@ def peak_memory(device: torch.device) -> int:
         peak = torch.cuda.max_memory_reserved(device)
         torch.cuda.reset_peak_memory_stats(device)
         return peak
+    # ru_maxrss is in bytes on macOS, and in KiB elsewhere.
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -29,7 +29,7 @@ def usable_cores() -> int:
 
 
 def in_processes(function: Callable[[T], R], items: Sequence[T], workers: int) -> Iterator[R]:
-    """Yield the results in order. The function, with all that it holds, goes to each worker once."""
+    """Map in worker processes, and yield the results in order. `function` is sent to each worker only once."""
     if min(workers, len(items)) <= 1:
         yield from map(function, items)
         return
@@ -51,7 +51,7 @@ def _start_worker(function: Callable[[Any], Any]) -> None:
 
 
 def _die_with_parent() -> None:
-    """An orphan would live on, and keep the lock on the folder that it inherited."""
+    """Exit when the parent dies. An orphaned worker would keep holding the folder's lock, which it inherited."""
     parent = multiprocessing.parent_process()
     assert parent is not None
     wait([parent.sentinel])

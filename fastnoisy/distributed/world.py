@@ -17,7 +17,10 @@ import torch.distributed as dist
 from fastnoisy.errors import FastnoisyError
 
 _PATIENCE = timedelta(hours=6)
-"""How long ranks wait for one that works alone. One that has died is noticed at once, by its closed connection."""
+"""The timeout of CPU collectives. It is long because rank 0 may work alone for hours, as in a large audit.
+
+It does not delay the report of a dead rank, whose closed connection is noticed at once.
+"""
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,7 @@ class World:
         return tensor
 
     def gather(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Return the ranks' tensors, which have one shape, joined along the first axis."""
+        """All-gather tensors of equal shape, and concatenate them along the first axis."""
         if self.size == 1:
             return tensor
         whole = tensor.new_empty((self.size * len(tensor), *tensor.shape[1:]))
@@ -45,14 +48,14 @@ class World:
         return whole
 
     def average(self, tensors: Sequence[torch.Tensor]) -> None:
-        """Average tensors over the ranks, in place and in one exchange."""
+        """Average tensors over the ranks, in place and with one all-reduce."""
         if self.size > 1 and tensors:
             flat = self.sum(torch.cat([tensor.flatten() for tensor in tensors])) / self.size
             parts = flat.split([tensor.numel() for tensor in tensors])
             torch._foreach_copy_(list(tensors), [part.view_as(like) for part, like in zip(parts, tensors, strict=True)])
 
     def vote(self, values: Sequence[int]) -> Callable[[], list[int]]:
-        """Start to find the largest of each value over the ranks, off the GPU. The returned function waits for them."""
+        """Start an all-reduce of each value's maximum, on the CPU. Return a function that waits for the result."""
         if self.size == 1:
             return lambda: list(values)
         tensor = torch.tensor(values)
@@ -65,7 +68,10 @@ class World:
         return result
 
     def collect(self, function: Callable[[], Any]) -> list[Any]:
-        """Call `function` on every rank. Each gets all results, which are JSON data, or the first FastnoisyError."""
+        """Call `function` on every rank, and return all ranks' results, which must be JSON data.
+
+        If it raises a FastnoisyError on any rank, every rank raises the first one, so none is left waiting.
+        """
         if self.size == 1:
             return [function()]
         try:
@@ -88,11 +94,12 @@ class World:
 
 @cache
 def _host_group() -> Any:
+    """Return a gloo group for small messages, which then need not wait for the GPU's queue."""
     return dist.new_group(backend="gloo", timeout=_PATIENCE)
 
 
 def join_world() -> World:
-    """Pick this rank's device and, under torchrun, meet the other ranks. The group lasts as long as the process."""
+    """Pick this rank's device and, under torchrun, join the process group, which lasts as long as the process."""
     device = torch.device("cpu")
     if torch.cuda.is_available():
         local_rank = int(os.environ.get("LOCAL_RANK", torch.cuda.current_device()))
@@ -125,10 +132,11 @@ def ensure_process_group(device: torch.device) -> None:
 
 
 def _agree_on_attempt(store: dist.Store, rank: int, size: int) -> str:
-    """Return a name for this start of the workers.
+    """Return a key prefix that all ranks share, and that is new for this restart of the workers.
 
-    torchrun keeps its store across restarts, with the addresses of the dead workers in it, and its nodes count their
-    restarts differently. So each rank posts a fresh question, and rank 0 answers until all have heard.
+    torchrun's store survives restarts, and still holds the dead workers' addresses. The restart count is no use as a
+    prefix, because it differs between nodes. So each rank posts a random token, and rank 0 replies under that token
+    with the prefix. It may first read a dead rank's token, so it repeats until every rank has acknowledged.
     """
     name = secrets.token_hex(8)
     if rank:
@@ -139,12 +147,12 @@ def _agree_on_attempt(store: dist.Store, rank: int, size: int) -> str:
     while store.add(f"heard/{name}", 0) < size - 1:
         for other in range(1, size):
             store.set(f"answer/{store.get(f'question/{other}').decode()}", name)
-        time.sleep(0.02)
+        time.sleep(0.02)  # a poll that is short beside a worker's start-up
     return name
 
 
 def _leave() -> None:
     if dist.is_initialized():
         dist.destroy_process_group()
-    # Gloo's threads need the GIL to drop the last collective's tensors, and abort if Python is gone by then.
+    # Give gloo's threads time to free the last collective's tensors. That needs the GIL, and aborts after shutdown.
     time.sleep(0.2)

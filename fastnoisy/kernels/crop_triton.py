@@ -13,7 +13,9 @@ from fastnoisy.errors import FastnoisyError
 from fastnoisy.kernels.launch import launch, new_output
 
 _FIELDS = tl.constexpr(8)
+"""An image's row in the table: address, three strides, width, height and flip, padded to 64 bytes."""
 _PIXELS = 256
+"""Output pixels per program: two for each thread of Triton's default four warps."""
 
 
 @triton.jit
@@ -36,6 +38,7 @@ def _crop(
 ) -> None:
     entry = table + tl.program_id(0) * _FIELDS
     corner = tl.load(entry).to(tl.pointer_type(tl.uint8))
+    # The strides between channels, rows and pixels.
     plane, pitch, step = tl.load(entry + 1), tl.load(entry + 2).to(tl.int32), tl.load(entry + 3).to(tl.int32)
     width, height, flip = tl.load(entry + 4).to(tl.int32), tl.load(entry + 5).to(tl.int32), tl.load(entry + 6)
     pixels = tl.program_id(1) * PIXELS + tl.arange(0, PIXELS)

@@ -37,5 +37,6 @@ def _reference(logits_a: torch.Tensor, logits_b: torch.Tensor, weights: torch.Te
     q = log_q.exp()
     m = (p + q) / 2
     # JSD = H(m) - (H(p) + H(q)) / 2, so half of each entropy is left.
+    # The clamp is near fp32's smallest normal number, and makes 0 log 0 zero.
     rows = -(m * m.clamp(min=1e-37).log() + (p * log_p + q * log_q) / 2).sum(1)
     return rows.sum() / max(len(rows), 1) if weights is None else (rows * weights).sum()

@@ -25,14 +25,16 @@ from fastnoisy.kernels.rows import (
 )
 
 _WARPS = 4
+"""For each long row. It was chosen by timing on a Hopper GPU."""
 _SAVED = tl.constexpr(6)
+"""Numbers kept for a row's backward pass: the maximum and log-sum of each softmax, <p, u> and <q, v>."""
 _UNIT = tl.constexpr(-0.5 / LOG2_E.value)
-"""The kernels leave this factor out of u and v until the end."""
+"""The -1/2 in u and v, and the change from log2 to ln. The kernels apply it once, at the end."""
 
 
 @triton.jit
 def _log_mean(p: tl.tensor, q: tl.tensor) -> tl.tensor:
-    return fast_log2(0.5 * (p + q) + 1e-37)
+    return fast_log2(0.5 * (p + q) + 1e-37)  # near fp32's smallest normal number, so that 0 log 0 is 0
 
 
 @triton.jit
@@ -173,7 +175,9 @@ def _backward(
 @torch.library.custom_op("fastnoisy::discrepancy", mutates_args=())
 def discrepancy(a: torch.Tensor, b: torch.Tensor, weights: torch.Tensor | None) -> tuple[torch.Tensor, torch.Tensor]:
     grid, constants = tiling(a.shape[0], a.shape[1], _WARPS)
-    if constants["BODY"] == 0 and grid[0] <= 8:  # one wide program needs no second launch for the sum
+    # A small batch runs as one program, which saves the launch that sums the programs' losses.
+    # Eight programs of 4 warps make 32 warps, the most that CUDA allows in a block.
+    if constants["BODY"] == 0 and grid[0] <= 8:
         wider = triton.next_power_of_2(max(grid[0], 1))
         grid, constants = (min(grid[0], 1),), constants | {"ROWS": constants["ROWS"] * wider, "num_warps": 4 * wider}
     loss, saved = _allocate(a, b, weights)

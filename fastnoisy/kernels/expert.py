@@ -7,6 +7,7 @@ from fastnoisy.errors import FastnoisyError
 from fastnoisy.kernels.dispatch import check_logits, check_per_row, use_triton, widened
 
 _MOST_FUSED_CLASSES = 32
+"""The fused layer holds a whole input row in one tile, and is kept to 64 columns so that it fits in registers."""
 
 
 def expert_input(logits: torch.Tensor, labels: torch.Tensor, backend: str = "auto") -> torch.Tensor:
@@ -27,7 +28,7 @@ def expert_input(logits: torch.Tensor, labels: torch.Tensor, backend: str = "aut
 
 
 def expert_layer(logits: torch.Tensor, labels: torch.Tensor, layer: nn.Linear, backend: str = "auto") -> torch.Tensor:
-    """Return `layer(expert_input(logits, labels))`, in one launch for constant fp32 logits of few classes."""
+    """Return `layer(expert_input(logits, labels))`, in one launch if the logits are fp32, detached and few."""
     fits = logits.shape[1] <= _MOST_FUSED_CLASSES and logits.dtype == torch.float32 and not logits.requires_grad
     if not (fits and use_triton(backend, logits.device)):
         return layer(expert_input(logits, labels, backend))

@@ -10,6 +10,7 @@ from fastnoisy.kernels.launch import launch
 from fastnoisy.kernels.rows import load_logits
 
 _UNITS = tl.constexpr(16)
+"""Output units per program. 16 is the smallest side that `tl.dot` takes, here and for the tiles' rows and columns."""
 
 
 @triton.jit
@@ -87,5 +88,6 @@ class FusedFirstLayer(torch.autograd.Function):
         _, width, classes, wide = ctx.sizes
         d_weight, d_bias = upstream.new_empty(width, 2 * classes), upstream.new_empty(width)
         tensors = (*ctx.saved_tensors, upstream.contiguous(), d_weight, d_bias)
+        # A step of the loop over the batch takes up to 2048 inputs, which bounds the registers.
         launch(_backward, (triton.cdiv(width, _UNITS.value),), *tensors, *ctx.sizes, min(2048 // wide, 64), num_warps=8)
         return None, None, d_weight, d_bias

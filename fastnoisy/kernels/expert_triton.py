@@ -15,6 +15,7 @@ from fastnoisy.kernels.launch import new_output
 from fastnoisy.kernels.rows import body, edge, log2_softmax, normaliser, program_rows, tiling
 
 _WARPS = 8
+"""For each long row. It was chosen by timing on a Hopper GPU."""
 
 
 @triton.jit
@@ -97,7 +98,7 @@ def _store_rest(
 
 @triton.jit
 def _load_pair(tensors: tl.tuple, offsets: tl.tensor, mask: tl.tensor, starts: tl.tensor, norm: tl.tuple) -> tl.tuple:
-    """Return p and g. p is computed again, because the output holds it in too few digits for g - <p, g>."""
+    """Return p and g. p is recomputed, because a half-precision output is too coarse for g - <p, g>."""
     g = tl.load(tensors[1] + (offsets + starts[:, None]), mask, other=0.0).to(tl.float32)
     return _softmax(tensors[0], offsets, mask, norm), g
 

@@ -1,7 +1,7 @@
-"""Reading a long row once, and holding it in registers. rows.py walks it twice, and holds nothing.
+"""Single-pass kernels for long rows: a row is read once and held in registers. Those of rows.py read it twice.
 
-Held rows save traffic and exponentials, but leave a multiprocessor fewer rows to work on while it waits for memory.
-Which is faster depends on the GPU, so the first call for a shape checks one way against the other, and times both.
+A single pass saves memory traffic and exponentials, but its registers lower the occupancy. Which is faster depends on
+the GPU, so the first call for a shape checks one kernel's result against the other's, and times both.
 """
 
 from collections.abc import Callable, Sequence
@@ -16,10 +16,11 @@ from fastnoisy.kernels.launch import launch
 from fastnoisy.kernels.rows import LOG2_E, MASKED, body, edge, load_logits
 
 _HELD_BY_A_THREAD = 48
-"""Columns. Two rows of them in fp32 leave a quarter of a thread's 128 registers to work in."""
+"""Columns per thread. Two fp32 rows then take 96 of a thread's 128 registers, and leave 32 to work in."""
 _WARPS = (4, 8, 16)
+"""The fewest that hold the row are used. 16 warps at 128 registers a thread fill a multiprocessor's register file."""
 _WORTH_HOLDING = 2**24
-"""Logits. Fewer stay in the cache between the two reads."""
+"""A matrix with fewer logits stays in the L2 cache between the two reads, so a single pass would save little."""
 _holding_wins: dict[tuple[object, ...], bool] = {}
 
 
@@ -35,7 +36,7 @@ def held_softmax(
 ) -> tl.tuple:
     """Return p on the edge, p on each tile of the body, what `normaliser` returns, and <p, log2 p>.
 
-    Tiles are reduced whole and to scalars. With `by_thread`, Triton copies them between layouts, and spills.
+    It does not use `by_thread`, with which Triton would convert the tiles' layouts, and spill registers.
     """
     offsets, mask = edge(starts, live, CLASSES, EDGE, BODY)
     rim = load_logits(logits, offsets, mask)
@@ -74,7 +75,7 @@ def launch_rows(
     constants: dict[str, Any],
     outputs: Sequence[torch.Tensor],
 ) -> None:
-    """Launch one of two kernels that write the same `outputs`. The first argument is the logits."""
+    """Launch the two-pass kernel, `walking`, or the single-pass one, `holding`. `arguments` starts with the logits."""
     logits = arguments[0]
     walk = partial(launch, walking, grid, *arguments, **constants)
     warps = next((warps for warps in _WARPS if 0 < constants["BODY"] <= 32 * warps * _HELD_BY_A_THREAD), None)
@@ -91,6 +92,7 @@ def launch_rows(
 
 
 def agree(known: Callable[[], None], new: Callable[[], None], outputs: Sequence[torch.Tensor]) -> bool:
+    """Say whether `new` writes the same `outputs` as `known`, to within rounding and the order of the sums."""
     known()
     expected = [output.clone() for output in outputs]
     for output in outputs:

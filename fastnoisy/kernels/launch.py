@@ -19,7 +19,7 @@ def launch(kernel: Any, grid: tuple[int, ...], first: torch.Tensor, *args: Any, 
 
 
 def new_output(like: torch.Tensor, *shape: int) -> torch.Tensor:
-    """Allocate a result that the caller casts to `like.dtype`. That is free, except in the interpreter.
+    """Allocate a kernel's output. The caller casts it to `like.dtype`, which on a GPU is a no-op.
 
     The interpreter's casts to bf16 are wrong, so there the kernel stores fp32 and torch does the cast.
     """

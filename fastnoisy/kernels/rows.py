@@ -1,7 +1,7 @@
-"""Walking the rows of a contiguous logit matrix in Triton.
+"""Tiling the rows of a contiguous logit matrix in Triton.
 
-A short row is one tile, the edge. A long row is a body, which starts at a multiple of 8 elements so that its loads
-are 16 bytes wide whatever the class count, and an edge with the few columns before and after the body.
+A long row has two parts. Its *body* starts at a multiple of 8 elements, so that loads are aligned and 16 bytes wide
+whatever the class count. Its *edge* is the few columns before and after the body. A short row is all edge: one tile.
 """
 
 import triton
@@ -14,14 +14,17 @@ MASKED_OUT = tl.constexpr(float("-inf"))
 _INTERPRETED = tl.constexpr(dispatch.INTERPRETED)
 LOG2_E = tl.constexpr(1.4426950408889634)
 _LONGEST_EDGE = 2048
+"""Classes. Up to this many, a row is one tile, of at most 16 values for each thread of four warps."""
 
 
 def tiling(rows: int, classes: int, warps: int) -> tuple[tuple[int], dict[str, int]]:
-    """Return the grid and the constants of a kernel that walks rows, each long one with so many warps."""
+    """Return the grid and the constants of a row kernel. `warps` is for long rows, which get a program each."""
     if classes > _LONGEST_EDGE:
+        # Alignment leaves at most 14 columns outside the body. In a tile of the body, a thread loads 16.
         shape = {"ROWS": 1, "EDGE": 16, "BODY": (classes - 7) // 8 * 8, "BLOCK": 512 * warps, "num_warps": warps}
         shape["maxnreg"] = 128  # left to itself, ptxas spills a few bytes to reach a rounder number
     else:
+        # Short rows share a program, so that it has 512 values or more. BLOCK is unused without a body.
         edge = triton.next_power_of_2(classes)
         shape = {"ROWS": max(1, 512 // edge), "EDGE": edge, "BODY": 0, "BLOCK": 8, "num_warps": 4}
     return (triton.cdiv(rows, shape["ROWS"]),), {"CLASSES": classes, **shape}
@@ -89,7 +92,10 @@ def normaliser(
     BODY: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Return each row's maximum and log2 sum exp(logit - maximum). Their sum would lose digits at logits of 1e4."""
+    """Return each row's maximum, and log2 sum exp(logit - maximum), by the online softmax.
+
+    The two are kept apart because their sum, the usual logsumexp, loses precision at logits of 1e4.
+    """
     offsets, mask = edge(starts, live, CLASSES, EDGE, BODY)
     values = load_logits(logits, offsets, mask)
     top = tl.max(values, 1)

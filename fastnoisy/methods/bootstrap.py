@@ -12,8 +12,9 @@ class Bootstrap(GivenLabelMethod):
     def loss(self, outputs: Tensors, batch: Batch) -> dict[str, torch.Tensor]:
         logits = outputs[0]
         own = self.settings.bootstrap
+        # The defaults are the paper's.
         beta = (0.8 if own.hard else 0.95) if own.beta is None else own.beta
-        # The soft target keeps its gradient. Without it, the term would have none.
+        # Cross-entropy against p itself is the entropy. p is not detached, because then this gradient would be zero.
         predicted = -logits.log_softmax(1).amax(1) if own.hard else entropy(logits)
         given = cross_entropy(logits, self.given[batch.ids], batch.weights)
         return {"loss": beta * given + (1 - beta) * (predicted * batch.weights).sum()}

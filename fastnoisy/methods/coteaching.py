@@ -13,7 +13,7 @@ from fastnoisy.models.classifier import Classifier
 from fastnoisy.shards.labels import Labels
 
 _MOST_FORGOTTEN = 0.5
-"""By an estimate. Forgetting more can leave two weak networks with only the classes that they know already."""
+"""The cap on an estimated forget rate. Above it, two weak networks may keep only the classes they already know."""
 
 
 class Twins(Classifier):
@@ -29,7 +29,7 @@ class CoTeaching(GivenLabelMethod):
     replayable = True
 
     def build_module(self, backbone: Backbone) -> Twins:
-        """Pretrained twins differ only in their heads."""
+        """Pretrained networks start with equal backbones, so only their random heads make them disagree."""
         s = self.settings
         if s.pretrained:
             return Twins(backbone, copy.deepcopy(backbone), self.classes)
@@ -49,7 +49,7 @@ class CoTeaching(GivenLabelMethod):
         self.noise.start_step(progress)
 
     def between(self, outputs: Tensors, batch: Batch) -> Tensors:
-        """Select within the global batch, so that the number of ranks does not matter."""
+        """Select the small-loss samples within the global batch, so that the number of ranks does not matter."""
         given = self.given[batch.ids]
         rate = self.settings.coteaching.noise_rate
         if rate is None:
@@ -58,9 +58,10 @@ class CoTeaching(GivenLabelMethod):
         losses = [F.cross_entropy(logits.detach(), given, reduction="none") for logits in outputs]
         *losses, weights = self.world.gather(torch.stack([*losses, batch.weights], 1)).unbind(1)
         kept = torch.stack([smallest(loss, weights > 0, 1 - forgotten) for loss in losses])
+        # Rescale the kept samples' weights, so that each network's loss stays a mean.
         shares = kept * weights * (weights > 0).sum() / kept.sum(1, keepdim=True).clamp(min=1)
         own = shares.chunk(self.world.size, 1)[self.world.rank]
-        return *outputs, own[1], own[0], forgotten
+        return *outputs, own[1], own[0], forgotten  # swapped: each network trains on the other's selection
 
     def loss(self, outputs: Tensors, batch: Batch) -> dict[str, torch.Tensor]:
         (first, second, first_weights, second_weights, forgotten) = outputs

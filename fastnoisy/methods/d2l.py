@@ -1,7 +1,7 @@
 """Dimensionality-driven learning (Ma et al., ICML 2018).
 
 The features' local intrinsic dimensionality (LID) falls while a network learns, and rises once it memorises. At that
-turn the weights go back an epoch, and the target becomes alpha y + (1 - alpha) argmax p.
+turning point the weights are rolled back by an epoch, and the target becomes alpha y + (1 - alpha) argmax p.
 """
 
 import math
@@ -15,6 +15,7 @@ from fastnoisy.randomness import hash_ids, shuffled
 from fastnoisy.shards.labels import Labels
 
 _BATCHES, _BATCH_SIZE, _NEIGHBOURS = 10, 128, 20
+"""The paper's estimate of LID: the mean over 10 batches of 128, each sample with its 20 nearest neighbours."""
 
 
 class D2L(GivenLabelMethod):
@@ -22,6 +23,7 @@ class D2L(GivenLabelMethod):
 
     def prepare(self, labels: Labels, services: Services) -> None:
         super().prepare(labels, services)
+        # Epochs of LID to compare with. A standard deviation needs two, and a short run cannot wait for five.
         self.window = min(max(self.settings.epochs // 6, 2), 5)
         self.lids = self.remember("lids", torch.zeros(self.settings.epochs))
         self.alpha = self.remember("alpha", torch.ones((), device=services.device))
@@ -33,13 +35,15 @@ class D2L(GivenLabelMethod):
         return {"loss": self.alpha * given + (1 - self.alpha) * own, "alpha": self.alpha * weights.sum()}
 
     def end_epoch(self, epoch: int, services: Services) -> None:
-        count = min(_BATCHES * _BATCH_SIZE, max(len(self.ids) // 8, _BATCH_SIZE))  # a small share of a small epoch
+        # On small data, use about an eighth of the samples, so that this pass stays cheap beside the epoch.
+        count = min(_BATCHES * _BATCH_SIZE, max(len(self.ids) // 8, _BATCH_SIZE))
         ids = np.sort(shuffled(self.ids, self.settings.seed, epoch, "lid")[:count])
         features = services.features(ids)[np.argsort(hash_ids(ids, "batches"))]
         batches = features.tensor_split(max(len(ids) // _BATCH_SIZE, 1))
         self.lids[epoch] = lid = float(torch.cat([local_dimensions(batch) for batch in batches]).mean())
         recent = self.lids[max(epoch - self.window, 0) : epoch]
         has_turned = bool(self.alpha < 1)
+        # The paper's turning point: LID is two standard deviations above its recent mean.
         if not has_turned and epoch >= self.window and lid > recent.mean() + 2 * recent.std():
             services.restore("previous")
             has_turned = True
@@ -55,5 +59,6 @@ def local_dimensions(features: torch.Tensor) -> torch.Tensor:
     if len(features) < 3:
         return features.new_ones(1)
     distances = torch.cdist(features, features, compute_mode="donot_use_mm_for_euclid_dist").sort(1).values
+    # Column 0 is the row itself. The clamps keep LID finite for duplicates, and for equidistant neighbours.
     radii = distances[:, 1 : _NEIGHBOURS + 1].clamp(min=1e-12)
     return -1 / (radii / radii[:, -1:]).log().mean(1).clamp(max=-1e-3)

@@ -5,6 +5,8 @@ Algorithm 1 takes its four gradients at the same weights, so they can be summed:
     backbone   noisy CE of both heads + clean CE of the head + beta L_dis
     head       noisy CE + clean CE
     rival      noisy CE - alpha L_dis
+
+The rival is the paper's second head. L_dis is the discrepancy between the two heads on the clean batch (equation 9).
 """
 
 from dataclasses import replace
@@ -24,7 +26,9 @@ from fastnoisy.settings.methods import DatSettings
 from fastnoisy.shards.labels import Labels
 
 _GAIN = 40
+"""Beta is multiplied by 1 + _GAIN * (the share of wrong labels memorised), so it doubles at 2.5%. A heuristic."""
 _HIGHEST_BETA = 10
+"""It bounds that feedback, so that the discrepancy cannot swamp the cross-entropy."""
 
 
 class TwoHeads(Classifier):
@@ -40,6 +44,7 @@ class TwoHeads(Classifier):
         """Return the head's logits, the rival's on the noisy rows, and both heads' for L_dis on the clean rows."""
         features = self.backbone(batch.images)
         noisy, clean = features.split(list(batch.rows))
+        # L_dis's gradient is scaled by beta for the backbone, 0 for the head, -alpha for the rival.
         clean = scale_gradient(clean, self.beta)
         return self.head(features), self.rival(noisy), self.head(clean, gain=0), self.rival(clean, gain=-self.alpha)
 
@@ -69,14 +74,14 @@ class Dat(Method):
         main = self.main_stream(self.ids)
         if self.has_clean:
             return [main, self.second_stream(self.clean_ids, main)]
-        # Section 3.4: a part of the data stands in for the clean set, and its labels rest for this epoch.
+        # Section 3.4: a part of the data stands in for the clean set, without its labels. It rotates each epoch.
         second = self.second_stream(self.ids, main)
         resting = max(1, len(self.ids) * second.batch_size // (main.batch_size + second.batch_size))
         ids = np.roll(self.ids, -epoch * resting)
         return [self.main_stream(ids[resting:]), replace(second, ids=ids[:resting], draws=None)]
 
     def start_step(self, progress: float) -> None:
-        """Unless beta is given, it follows the noise rate, and rises as soon as wrong labels are being learnt."""
+        """Set beta. Unless the user fixed it, it follows the estimated noise rate, and rises with memorisation."""
         own = self.settings.dat
         risen = min(progress / own.beta_ramp, 1) if own.beta_ramp else 1
         if own.beta is not None:
@@ -84,7 +89,8 @@ class Dat(Method):
             return
         self.noise.start_step(progress)
         rate = self.noise.value()
-        calm = 4 * rate * (1 - rate)  # where few labels are right, a large beta would drown them
+        # It is 0 on clean labels and 1 at 50% noise. Beyond that it falls, so as not to drown the few right labels.
+        calm = 4 * rate * (1 - rate)
         self.module.beta.copy_((risen * calm * (1 + _GAIN * self.noise.memorised())).clamp(max=_HIGHEST_BETA))
 
     def between(self, outputs: Tensors, batch: Batch) -> Tensors:
@@ -101,6 +107,7 @@ class Dat(Method):
         discrepancy = discrepancy_loss(clean_a, clean_b, self.settings.kernels, weights=weights[n:])
         own = self.settings.dat
         if (own.jsd, own.entropy) != (1, 1):
+            # The fused loss is JSD + entropies. Take the two apart to weight them.
             entropies = ((entropy(clean_a) + entropy(clean_b)) * weights[n:]).sum()
             discrepancy = own.jsd * (discrepancy - entropies) + own.entropy * entropies
         terms = {

@@ -22,7 +22,7 @@ class Elr(GivenLabelMethod):
 
     def loss(self, outputs: Tensors, batch: Batch) -> dict[str, torch.Tensor]:
         logits, targets = outputs
-        agreement = (logits.softmax(1) * targets).sum(1).clamp(max=1 - 1e-4)
+        agreement = (logits.softmax(1) * targets).sum(1).clamp(max=1 - 1e-4)  # keeps log(1 - agreement) finite
         ce = cross_entropy(logits, self.given[batch.ids], batch.weights)
         pull = (-agreement).log1p() @ batch.weights
         return {"loss": ce + self.settings.elr.strength * pull, "ce": ce}

@@ -22,8 +22,11 @@ from fastnoisy.shards.format import ABSENT
 from fastnoisy.shards.labels import Labels
 
 _MOST_HELD_OUT = 2000
+"""Verified samples that are kept from the Amateur. The cap bounds the data it loses, and the pass after each epoch."""
 _FINAL_STEPS = 40
+"""Full-batch Adam steps for the final Expert. Few are needed, because it starts from Bayes' rule."""
 _FINAL_LR = 3e-3
+"""Three times Adam's usual rate, for so short a fit. Early stopping discards a step that overshoots."""
 
 
 class ExpertNet(Method):
@@ -33,6 +36,7 @@ class ExpertNet(Method):
 
     def __init__(self, settings: Settings, backbone: Backbone, classes: int) -> None:
         super().__init__(settings, backbone, classes)
+        # Two Experts: `teacher` makes the Amateur's training targets, and `expert` serves predictions.
         self.teacher = Expert(classes, settings.expertnet.expert_width, settings.kernels)
         self.expert = copy.deepcopy(self.teacher)
         self.extras.update({"teacher": self.teacher, "expert": self.expert})
@@ -57,6 +61,7 @@ class ExpertNet(Method):
         self.given, self.true = (torch.tensor(x, device=services.device) for x in (labels.given, labels.verified))
 
     def start_epoch(self, epoch: int, stage: Stage) -> list[Stream]:
+        # A verified sample with no given label gets one drawn from T, so that it can train the Expert too.
         missing = np.flatnonzero((self.labels.verified != ABSENT) & (self.labels.given == ABSENT))
         drawn = draw_from_rows(
             self.confusion, self.labels.verified[missing], missing, self.settings.seed, epoch, "given"
@@ -78,7 +83,7 @@ class ExpertNet(Method):
         self.side.step(expert_loss)
         with torch.no_grad():
             targets = self.teacher(logits, given).softmax(1)
-            # Without an anchor the two networks only follow each other, and can drift off together.
+            # Mix in the true label. Without it the two networks only imitate each other, and can drift together.
             share = (self.settings.expertnet.anchor * is_random + (is_verified & ~is_random))[:, None].to(targets.dtype)
             targets.mul_(1 - share).scatter_add_(1, true[:, None], share)
         return outputs[0], targets, expert_loss.detach()
@@ -88,7 +93,10 @@ class ExpertNet(Method):
         return {"loss": cross_entropy(logits, targets, batch.weights), "expert_ce": expert_loss}
 
     def end_epoch(self, epoch: int, services: Services) -> None:
-        """Fit the Expert that predicts, on samples that the Amateur has not fitted: the teacher over-trusts it."""
+        """Fit the Expert that serves predictions, on the held-out samples.
+
+        The teacher is no use for that: it saw the Amateur only on its training samples, and so trusts it too much.
+        """
         self.expert.load_state_dict(self.untrained.state_dict())
         if 2 <= self.is_judge.sum() <= len(self.held_out) - 2:
             ids = torch.from_numpy(self.held_out).to(services.device)
@@ -100,19 +108,22 @@ class ExpertNet(Method):
 
 
 def _hold_out(labels: Labels, share: float, seed: int) -> tuple[np.ndarray, np.ndarray]:
-    """Return the verified ids that the Amateur never sees, and which half of them judges the final Expert's fit."""
+    """Return the verified ids that the Amateur never sees, and a mask of the half that validates the final Expert."""
     if labels.holds_out_by_id:
         verified = labels.with_verified()
         count = min(int(share * len(verified)), _MOST_HELD_OUT)
         return stratified(verified, labels.verified[verified], count, seed, "expert"), np.arange(count) % 2 == 1
     verified = labels.without_reviewed().with_verified()
     lots = sides.lots(labels.groups[verified], seed, "expert")
-    is_held_out = (lots < min(share, _MOST_HELD_OUT / len(verified))) & (lots < lots.max())  # one group stays
+    is_held_out = (lots < min(share, _MOST_HELD_OUT / len(verified))) & (lots < lots.max())  # never every group
     return verified[is_held_out], sides.folds(labels.groups[verified[is_held_out]], 2, seed, "judge") == 1
 
 
 def _fit(expert: Expert, logits: torch.Tensor, given: torch.Tensor, true: torch.Tensor, is_judge: torch.Tensor) -> None:
-    """Train on one half, and keep the step whose gain on the judging half is largest after two standard errors."""
+    """Train on one half of the samples, with early stopping on the other half, `is_judge`.
+
+    A step's score is its mean drop in validation loss minus two standard errors, so a chance gain is not kept.
+    """
     judging = is_judge.nonzero()[:, 0]
     fitted = (~is_judge).nonzero()[:, 0]
     optimizer = torch.optim.Adam(expert.parameters(), _FINAL_LR, fused=True)

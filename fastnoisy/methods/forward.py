@@ -10,9 +10,15 @@ from fastnoisy.randomness import stratified
 from fastnoisy.shards.labels import Labels
 
 _WARM_UP = 0.3
+"""The share of the epochs with plain cross-entropy: enough to learn the classes, and early enough not to memorise."""
 _ANCHOR_DEPTH = 0.3
-"""How far down a class's share of the ranking its anchor is. With ten equal classes, that is the 97th percentile."""
+"""Chooses a class's anchor point: the image whose prediction becomes that class's row of T.
+
+All images are ranked by their probability of the class. If n images have its label, the anchor is at rank 0.3 n, since
+the very top is over-confident. For ten equal classes that is the paper's 97th percentile; it also suits rare classes.
+"""
 _MOST_LOGITS = 50_000_000
+"""200 MB in fp32. Larger data is subsampled for the search for anchors."""
 
 
 class Forward(GivenLabelMethod):
@@ -34,7 +40,7 @@ class Forward(GivenLabelMethod):
         self.confusion = self.remember("confusion", torch.tensor(confusion, device=services.device).float())
 
     def stages(self) -> list[Stage]:
-        """With T the identity, the warm-up is cross-entropy."""
+        """During the warm-up T is the identity, so the loss is plain cross-entropy."""
         return [Stage("warm-up", self.warm_up), Stage("corrected", self.settings.epochs - self.warm_up)]
 
     def end_epoch(self, epoch: int, services: Services) -> None:
@@ -50,7 +56,7 @@ class Forward(GivenLabelMethod):
 
 
 def anchor_confusion(probabilities: torch.Tensor, given: torch.Tensor) -> torch.Tensor:
-    """Row i of T is the prediction for an image that is almost surely of class i. An absent class keeps to itself."""
+    """Return T. Row i is the prediction for class i's anchor, or the identity's row if no image has that label."""
     counts = torch.bincount(given, minlength=probabilities.shape[1])
     depths = (_ANCHOR_DEPTH * counts).long()
     ranking = probabilities.topk(int(depths.max()) + 1, dim=0).indices

@@ -1,4 +1,4 @@
-"""Estimating the share of wrong labels while training, from the predictions that the network is surest of."""
+"""Estimating the share of wrong labels while training, from the network's most confident predictions."""
 
 import torch
 from torch import nn
@@ -6,14 +6,15 @@ from torch import nn
 from fastnoisy.distributed.world import World
 
 _SUREST = 0.25
+"""The most confident share of each batch. A smaller one is more often right, but leaves fewer samples to count."""
 _MEMORY = 0.05
-"""The share of the run that the estimate looks back over."""
+"""The time constant of the moving average, as a share of the run. It soon forgets the untrained network."""
 _UNTIL = 0.4
-"""After this share of the run it rests, because a network that has begun to memorise agrees with wrong labels too."""
+"""The estimate is frozen after this share of the run, because a memorising network agrees with wrong labels too."""
 
 
 class NoiseRate(nn.Module):
-    """Where a network is surest, it is nearly always right. So the labels that disagree with it there are wrong."""
+    """Confident predictions are nearly always right, so the labels' disagreement with them is the noise rate."""
 
     counts: torch.Tensor
     clock: torch.Tensor
@@ -22,8 +23,8 @@ class NoiseRate(nn.Module):
         super().__init__()
         self.world = world
         self._is_live = torch.ones(2, 1, device=world.device)
-        """Which rows of the counts still follow the predictions."""
-        # The disagreements and the samples: first among the surest predictions, then among all.
+        """1 for each row of `counts` that is still updated, and 0 for a frozen one."""
+        # Row 0 counts the confident predictions, and row 1 all. The columns are (disagreements, samples).
         self.register_buffer("counts", torch.zeros(2, 2, device=world.device))
         self.register_buffer("clock", torch.zeros((), device=world.device))
 
@@ -43,13 +44,17 @@ class NoiseRate(nn.Module):
         return self.counts[0, 0] / self.counts[0, 1].clamp(min=1e-6)
 
     def memorised(self) -> torch.Tensor:
-        """Return the least share of the wrong labels that the network must have learnt, to agree so often."""
+        """Return a lower bound on the share of wrong labels that the network has memorised.
+
+        A network that has memorised none disagrees with every wrong label. Any less disagreement is memorisation.
+        """
         rate = self.value()
         disagreement = self.counts[1, 0] / self.counts[1, 1].clamp(min=1e-6)
+        # The floor on the divisor keeps nearly clean data from turning sampling noise into a large share.
         return ((rate - disagreement) / rate.clamp(min=0.1)).clamp(min=0)
 
 
 def smallest(values: torch.Tensor, is_real: torch.Tensor, share: float | torch.Tensor) -> torch.Tensor:
-    """Return a mask of that share of the real values that is smallest, and of one at least."""
+    """Return a mask of the smallest `share` of the values, and of at least one. Padding is not `is_real`."""
     places = torch.where(is_real, values, torch.inf).argsort(stable=True).argsort()
     return is_real & (places < (share * is_real.sum()).round().clamp(min=1))

@@ -1,6 +1,10 @@
 """PENCIL (Yi and Wu, CVPR 2019): each sample has a label distribution, which follows the gradient of the loss.
 
-First cross-entropy; then KL(prediction || labels) + compatibility + entropy, with the labels moving; then KL alone.
+It has three phases:
+
+1. Cross-entropy on the given labels.
+2. KL(prediction || labels) + compatibility + entropy, while the label distributions are updated.
+3. KL alone, with the label distributions fixed.
 """
 
 import torch
@@ -11,12 +15,16 @@ from fastnoisy.methods.sample_table import SampleTable
 from fastnoisy.shards.labels import Labels
 
 _PHASE_ENDS = (0.5, 0.8)
+"""Shares of the run. The paper's are 22% and 62% of 320 epochs, but a short run needs longer with cross-entropy."""
 _FIRST_LOGIT = 4.0
-"""The paper has 70 and 200 of 320 epochs, and 10. KL to sharp labels learns too slowly for a short run."""
+"""The given label's initial logit. The paper has 10, but KL to so sharp a label learns too slowly for a short run."""
 _TRAVEL = 61.0
-"""The sum of a label's rates over the authors' run: 130 epochs at 600, on a mean over 128 samples x 10 classes."""
+"""The labels' learning rate summed over phase 2, which we spread over our own number of epochs.
+
+The authors take 130 epochs at a rate of 600, on a loss averaged over 128 samples and 10 classes: 130 * 600 / 1280.
+"""
 _FASTEST = 2.0
-"""A larger step overshoots."""
+"""The cap on the labels' learning rate. A larger step overshoots."""
 
 
 class Pencil(GivenLabelMethod):
@@ -28,7 +36,8 @@ class Pencil(GivenLabelMethod):
         self.start, self.end = (max(round(share * self.settings.epochs), 1) for share in _PHASE_ENDS)
         moves = max(self.end - self.start, 1)
         self.rate = min(_TRAVEL / moves, _FASTEST)
-        self.first_logit = min(_FIRST_LOGIT, self.rate * moves)  # a short run's labels must start within reach
+        self.first_logit = min(_FIRST_LOGIT, self.rate * moves)  # so a short run can still overturn a label
+        # The weights of the cross-entropy, KL and entropy terms. A tensor, so that a CUDA graph sees it change.
         self.phase = torch.zeros(3, device=services.device)
 
     def start_epoch(self, epoch: int, stage: Stage) -> list[Stream]:
@@ -43,6 +52,7 @@ class Pencil(GivenLabelMethod):
         if self.is_moving:
             labels = label_logits.softmax(1)
             predicted = outputs[0].detach().softmax(1)
+            # The gradient of the KL and compatibility terms with respect to the label logits.
             gradient = labels - predicted + self.settings.pencil.compatibility * (labels - given)
             self.shifts.write(batch, shifts - self.rate * gradient)
         return outputs[0], label_logits.log_softmax(1)

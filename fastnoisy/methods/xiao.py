@@ -16,13 +16,13 @@ from fastnoisy.shards.format import ABSENT
 from fastnoisy.shards.labels import Labels
 
 _WARM_UP = 0.2
-"""The share of the run before EM, in which the class head takes the given labels as they are."""
+"""The share of the run that trains on the given labels before EM starts. It replaces the paper's pretraining."""
 
 
 class ClassAndNoise(Classifier):
     def __init__(self, backbone: Backbone, classes: int) -> None:
         super().__init__(backbone, classes)
-        self.noise_type = Head(backbone.features, 3)
+        self.noise_type = Head(backbone.features, 3)  # no noise, random noise, confusing noise
 
     def forward(self, batch: Batch) -> Tensors:
         features = self.backbone(batch.images)
@@ -52,6 +52,7 @@ class Xiao(Method):
 
     def start_epoch(self, epoch: int, stage: Stage) -> list[Stream]:
         main = self.main_stream(self.ids)
+        # The verified samples get a stream of the same size, unless they are half of the data already.
         if 0 < 2 * len(self.clean_ids) < len(self.ids):
             return [main, self.second_stream(self.clean_ids, main, 1)]
         return [main]
@@ -70,7 +71,7 @@ class Xiao(Method):
         classes = torch.where((true != ABSENT)[:, None], known.log(), classes)
         joint = likelihood.log() + classes[:, :, None] + outputs[1].detach().log_softmax(1)[:, None]
         posterior = joint.flatten(1).softmax(1).view_as(joint)
-        # In the warm-up only samples with both labels say anything of the noise type. Reviewed ones overstate it.
+        # In the warm-up, only samples with both labels train the noise head. Reviewed suspects would bias it.
         informs = (given != ABSENT) & (self.is_random[batch.ids] | self.is_warm)
         return *outputs, posterior.sum(2), posterior.sum(1) * informs[:, None]
 

@@ -63,7 +63,7 @@ def input_gradient(g: tl.tensor, x: tl.tensor, factors: tl.tuple, columns: tl.te
 def normalise(
     x: torch.Tensor, forward: Coefficients, residual: torch.Tensor | None, relu: bool
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
-    """Return scale * x + shift + residual, perhaps through a ReLU, and then that ReLU's bits."""
+    """Return scale * x + shift + residual, and None. With `relu`, return its ReLU and the ReLU's bit mask."""
     out, bits = torch.empty_like(x), new_bits(x) if relu else None
     grid, shape = tile_grid(x)
     launch(_forward, grid, x, forward.scale, forward.shift, residual, bits, out, *shape)

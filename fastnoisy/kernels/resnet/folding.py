@@ -1,7 +1,7 @@
 """A 1x1 convolution and its training-mode BatchNorm as one convolution, in plain PyTorch.
 
-It is the reference of `pointwise.closing`, with the backward pass left to autograd, and what a CPU runs. The output's
-mean and variance follow from the narrow input's mean and covariance, so the wide tensor between the two never exists.
+A CPU runs this; `pointwise.closing` is the same algebra in Triton. BatchNorm's mean and variance follow from the
+mean and covariance of the narrow input, so the wide tensor between the convolution and BatchNorm is never stored.
 """
 
 from typing import Any
@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 _CHUNK = 2**20
+"""Elements that are converted to fp32 at a time. At 4 MB, the copy adds little to the peak memory."""
 
 
 class _Moments(torch.autograd.Function):

@@ -1,8 +1,10 @@
 """The matrix product behind 1x1 convolutions, with the elementwise work and the column sums in its epilogue.
 
 A program holds its tile transposed, as (channels, pixels). In the tensor cores' layout a thread then has two channels
-and many pixels, so sums over pixels, and packing a ReLU's mask along them, hardly leave the thread. The mask's layout
-follows from that, and only this kernel reads it: byte [group, channel, i] has pixel 128 group + 16 j + i as bit j.
+and many pixels, so summing over pixels and packing the ReLU's mask need little exchange between threads.
+
+The mask's layout follows from that, and only this kernel reads it. Bit j of byte [group, channel, i] belongs to pixel
+128 * group + 16 * j + i.
 """
 
 from typing import NamedTuple
@@ -16,7 +18,7 @@ from fastnoisy.kernels.launch import launch
 from fastnoisy.kernels.resnet.tiles import channel_block, pixel_of
 
 _MOST_ROWS = 256
-"""Masks are padded to whole tiles of any shape."""
+"""A mask is padded to a multiple of this many pixels, so that a tile of any shape can store it without bounds."""
 
 
 class Product(NamedTuple):
@@ -126,6 +128,10 @@ def _matmul(
 
 
 def _choose_shape(heavy_epilogue: bool, dtype: torch.dtype) -> _Shape:
+    """Return the tile shape. The last two are tuned for Hopper (sm_90); the first two are small enough for any GPU.
+
+    An epilogue that adds a residual needs more registers, so it gets a narrower tile.
+    """
     if dtype == torch.float32:
         return _Shape(128, 64, 16, 4, 2)
     if not INTERPRETED and triton.runtime.driver.active.get_current_target().arch != 90:
@@ -148,11 +154,14 @@ def matmul(
     relu: bool = False,
     moments: int = 0,
 ) -> Product:
-    """Return (a @ b + second[0] @ second[1]) * scale + shift + addend, then gated by bits or through a ReLU.
+    """Return (a @ b + second[0] @ second[1]) * scale + shift + addend.
 
-    `a` is an activation, and `b` a contiguous matrix or the transpose of one. With `addend_stride`, the addend holds
-    only every so many pixels of each image's rows and columns. One moment asks for partial column sums of the result,
-    and two for those of its square too.
+    a              an activation
+    b              a contiguous matrix, or the transpose of one
+    addend_stride  the addend is subsampled by this stride in height and width, as a downsampling shortcut is
+    gate           an earlier ReLU's bit mask, outside which the result is zeroed
+    relu           apply a ReLU, and return its bit mask
+    moments        1 also returns the result's partial column sums, and 2 those of its square too
     """
     *pixels, depth = a.shape
     count, channels = a.numel() // depth, b.shape[1]

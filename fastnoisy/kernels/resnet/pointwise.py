@@ -29,9 +29,10 @@ from fastnoisy.kernels.resnet.weights import Pointwise
 
 @dataclass
 class Junction:
-    """The ReLU that ends a block. Where the next block is its only reader, that block takes over its backward pass.
+    """What two neighbouring blocks share about the ReLU between them.
 
-    Its first convolution then gates the gradient, and sums its columns, while it still has it in registers.
+    If only the next block reads the ReLU's output, that block's first convolution does the ReLU's backward pass too. It
+    masks the gradient, and sums its columns for BatchNorm, while the gradient is still in registers.
     """
 
     bits: torch.Tensor | None = None
@@ -149,5 +150,5 @@ class _Closing(torch.autograd.Function):
 def closing(
     a: torch.Tensor, conv: Pointwise, norm: nn.BatchNorm2d, residual: torch.Tensor | None, junction: Junction
 ) -> torch.Tensor:
-    """Return ReLU(norm(conv(a)) + residual); or, with no residual, norm(conv(a)) as the residual of that junction."""
+    """Return ReLU(norm(conv(a)) + residual). Without a residual, return norm(conv(a)): a projection shortcut."""
     return _Closing.apply(a, conv.weight, norm.weight, norm.bias, residual, conv, norm, junction)

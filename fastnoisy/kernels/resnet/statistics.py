@@ -19,9 +19,12 @@ from torch import nn
 from fastnoisy.kernels.launch import launch
 from fastnoisy.kernels.resnet.tiles import channel_block, gated
 
-_PROGRAMS = 1056  # eight for each of an H100's multiprocessors
+_PROGRAMS = 1056
+"""Eight for each of an H100's 132 multiprocessors. `column_sums` has twice the usual warps, and launches half."""
 _CHANNELS = tl.constexpr(8)
+"""Channels per program in the final sums. Eight fp32 values are one 32-byte memory transaction."""
 _PARTS = tl.constexpr(512)
+"""Rows of partial sums per load. With 8 channels, each thread of eight warps has 16 values."""
 
 
 class Coefficients(NamedTuple):
@@ -77,7 +80,10 @@ def column_sums(
     bits: torch.Tensor | None = None,
     gated_out: torch.Tensor | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Return partial sums of x and of x * other (x * x without it). `bits` gate x first, and `gated_out` keeps that."""
+    """Return partial column sums of x and of x * other, or of x * x if there is no `other`.
+
+    With `bits`, x is first masked by that ReLU mask. With `gated_out`, the masked x is stored there.
+    """
     channels = x.shape[-1]
     count, columns = x.numel() // channels, channel_block(channels, 64)
     rows = 4096 // columns
@@ -104,7 +110,7 @@ def _add_up(partials: tl.tensor, out: tl.tensor, parts: int, channels: int) -> N
 
 
 def add_up(partials: torch.Tensor) -> torch.Tensor:
-    """Return `partials.sum(0)`, which takes torch four times as long at these shapes."""
+    """Return `partials.sum(0)`. torch's own sum takes four times as long at these shapes."""
     out = partials.new_empty(partials.shape[1])
     launch(_add_up, (len(out) // _CHANNELS.value,), partials, out, *partials.shape, num_warps=8)
     return out

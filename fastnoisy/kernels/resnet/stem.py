@@ -17,6 +17,7 @@ from fastnoisy.kernels.resnet.statistics import coefficients, column_sums, gradi
 from fastnoisy.kernels.resnet.tiles import pixel_of, tile, tile_grid
 
 _ELEMENTS = 1024
+"""A quarter of the usual tile, because the backward kernel holds four pooling windows for each element."""
 
 
 @triton.jit(do_not_specialize=["height", "width", "count"])
@@ -32,6 +33,7 @@ def _pick(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
+    """Pool each 3x3 window. Store the picked value, and which of the nine taps it was, for the backward pass."""
     rows, live, _, columns, offsets = tile(count, channels, ROWS, COLUMNS)
     image, out_y, out_x = pixel_of(rows, (height + 1) // 2, (width + 1) // 2)
     sign = tl.where(tl.load(scale + columns) < 0, -1.0, 1.0)
@@ -61,7 +63,7 @@ def _spread(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """Each program takes 2x2 blocks of the input. The four windows that touch a block are loaded once for it."""
+    """The backward pass, by 2x2 blocks of input pixels. The four windows that overlap a block are loaded once."""
     rows, live, _, columns, offsets = tile(count, channels, ROWS, COLUMNS)
     out_height, out_width = (height + 1) // 2, (width + 1) // 2
     image, out_y, out_x = pixel_of(rows, out_height, out_width)

@@ -11,7 +11,10 @@ def channel_block(channels: int, most: int) -> int:
 
 
 def tile_grid(x: torch.Tensor, elements: int = 4096) -> tuple[tuple[int], tuple[int, int, int, int]]:
-    """Return the grid of an elementwise kernel over x, and the arguments of `tile`."""
+    """Return the grid of an elementwise kernel over x, and the arguments of `tile`.
+
+    The default tile gives each thread of four warps 32 elements. 128 columns of bf16 are two whole cache lines.
+    """
     channels = x.shape[-1]
     count, columns = x.numel() // channels, channel_block(channels, 128)
     rows = elements // columns

@@ -1,4 +1,4 @@
-"""From the model's fp32 weights to what the convolutions read, in as few launches as possible."""
+"""Casting the model's fp32 weights to the convolutions' dtype and layout, in as few launches as possible."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -15,7 +15,7 @@ class Pointwise(NamedTuple):
     matrix: torch.Tensor
     """In the activations' dtype."""
     widened: torch.Tensor | None
-    """That matrix in fp32, so that BatchNorm's statistics are those of the product that is really computed."""
+    """`matrix` cast back to fp32. BatchNorm's statistics must come from the rounded weights, as the output does."""
 
 
 def pointwise_weights(
@@ -49,5 +49,5 @@ class _ChannelsLast(torch.autograd.Function):
 
 
 def channels_last(weight: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """Return the weight for cuDNN. Its gradient comes back in one copy, where autograd casts and then reorders."""
+    """Return the weight in cuDNN's dtype and layout. The backward pass makes one copy, where autograd's makes two."""
     return _ChannelsLast.apply(weight, dtype)
