@@ -156,12 +156,25 @@ def test_the_demo_runs_from_a_wheel_outside_the_checkout(tmp_path):
     python("-m", "build", "--no-isolation", "--outdir", tmp_path, ROOT)
     venv.create(tmp_path / "env")
     executable = tmp_path / "env/bin/python"
-    python("-m", "pip", "--python", executable, "install", "--no-deps", "--no-index", *tmp_path.glob("*.whl"), env=None)
+    python(
+        "-m",
+        "pip",
+        "--python",
+        executable,
+        "install",
+        "--no-deps",
+        "--no-index",
+        "--force-reinstall",
+        *tmp_path.glob("*.whl"),
+        env=None,
+    )
     site = tmp_path / "env" / Path(sysconfig.get_path("purelib")).relative_to(sys.prefix)
     (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
     done = subprocess.run([tmp_path / "env/bin/fastnoisy", "demo"], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert done.stderr.count("deepspeed engine, dali decoder") == 4
+    summaries = [json.loads(path.read_text()) for path in tmp_path.glob("fastnoisy-demo/*/summary.json")]
+    assert [(summary["engine"], summary["loader"]) for summary in summaries] == [("deepspeed", "dali")] * 4
+    assert "Epoch" not in done.stderr
     accuracies = dict(re.findall(r"(ce|dat|expertnet|auto) +\d+ +([\d.]+)%", done.stdout))
     assert len(accuracies) == 4
     assert "Label audit" in (tmp_path / "fastnoisy-demo/audit/report.html").read_text()

@@ -22,7 +22,7 @@ from fastnoisy.loading.cpu_decoder import CpuDecoder
 from fastnoisy.loading.loader import choose_decoder
 from fastnoisy.models.backbone import Backbone
 from fastnoisy.shards.dataset import Dataset
-from fastnoisy.training import building
+from fastnoisy.training import building, decoder_choice
 from fastnoisy.training.sizing import Footprint, footprint, gpu_batch_size
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="test_gpu.py has the GPU's side")
@@ -48,8 +48,8 @@ def test_the_cache_changes_no_weight_on_two_ranks(data, tmp_path):
 
 
 def test_a_cache_that_does_not_fit_is_left_off_or_refused(data, tmp_path, monkeypatch):
-    monkeypatch.setattr(choice, "_SMALL", 1000)
-    monkeypatch.setattr(choice, "_available_memory", lambda: 1000)
+    monkeypatch.setattr(decoder_choice, "_SMALL", 1000)
+    monkeypatch.setattr(decoder_choice, "_available_memory", lambda: 1000)
     with pytest.raises(FastnoisyError, match="--cache on needs"):
         fastnoisy.train(data, tmp_path / "run", cache="on", **TINY)
     assert not (tmp_path / "run").exists()

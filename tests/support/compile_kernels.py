@@ -17,7 +17,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from fastnoisy.kernels.crop_triton import crop_batch
+from fastnoisy.kernels.crop_triton import crop_batch, layout_of
 from fastnoisy.kernels.discrepancy_triton import discrepancy
 from fastnoisy.kernels.expert_layer_triton import FusedFirstLayer
 from fastnoisy.kernels.expert_triton import softmax_one_hot
@@ -39,7 +39,7 @@ def exercise():
         layer, labels = torch.nn.Linear(2 * classes, 128), torch.zeros(9, dtype=torch.int32)
         FusedFirstLayer.apply(torch.zeros(9, classes), labels, layer.weight, layer.bias).sum().backward()
     image, factors = torch.zeros(3, 8, 8, dtype=torch.uint8), torch.ones(3)
-    crop_batch([image], np.array([[0, 0, 8, 8]]), np.array([True]), 224, factors, factors, torch.bfloat16)
+    crop_batch(layout_of([image]), np.array([[0, 0, 8, 8]]), np.array([True]), 224, factors, factors, torch.bfloat16)
     for name in ("resnet50", "resnet18"):
         fused_features(timm.create_model(name), torch.zeros(2, 3, 32, 32, dtype=torch.bfloat16)).sum().backward()
 

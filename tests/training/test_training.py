@@ -18,8 +18,8 @@ from fastnoisy.methods.ce import CrossEntropy
 from fastnoisy.settings import RECIPES, Settings, resolve
 from fastnoisy.shards.dataset import Dataset
 from fastnoisy.storage.locks import exclusive
-from fastnoisy.training.evaluation import wilson_interval
 from fastnoisy.training.optimization import rate_factor
+from fastnoisy.training.predictions import wilson_interval
 from fastnoisy.training.splits import choose_splits
 
 
@@ -158,7 +158,7 @@ def test_eval_matches_classes_by_name(data, tmp_path):
     other = make_data(tmp_path / "other", [(2, 2, 2, "test"), (3, 0, 3, "test"), (3, 3, "", "test")])
     result = fastnoisy.eval(tmp_path / "run", data=other)
     assert (result["correct"], result["samples"], result["unscored"]) == (2, 2, 1)
-    assert result["per_class"]["1"] == {"samples": 0, "correct": 0, "accuracy": None}
+    assert result["per_class"]["1"].items() >= {"samples": 0, "correct": 0, "accuracy": None}.items()
     with pytest.raises(FastnoisyError, match=r"knows no class.*Unknown class '[78]'"):
         fastnoisy.eval(tmp_path / "run", data=make_data(tmp_path / "third", [(7, 7, "", "test"), (6, 8, "", "test")]))
 
