@@ -14,6 +14,7 @@ from fastnoisy.errors import FastnoisyError, unknown
 from fastnoisy.loading.choice import choose_for_pass
 from fastnoisy.loading.loader import Loader, choose_decoder
 from fastnoisy.serving.arrivals import Arrivals
+from fastnoisy.serving.in_memory import InMemory, is_in_memory, items_in_memory
 from fastnoisy.serving.inputs import Item, list_inputs
 from fastnoisy.storage.csv_writing import write_rows
 from fastnoisy.storage.ownership import Output, peek, single_file
@@ -27,10 +28,12 @@ _BATCH = {"cpu": 64, "cuda": 256}
 """Enough to keep the cores, or the GPU, busy."""
 _HEADER = re.compile(rb"(\xef\xbb\xbf)?path,label,probability,given_label_used,error[,\r\n]")
 
+Input = PathLike | InMemory
+
 
 def predict(
     run: PathLike,
-    inputs: PathLike | Sequence[PathLike],
+    inputs: Input | Sequence[Input],
     *,
     out: PathLike | None = None,
     checkpoint: str = "best",
@@ -38,6 +41,7 @@ def predict(
 ) -> list[dict[str, Any]]:
     """Return a row for each image, and write them to the CSV file `out` if there is one.
 
+    An input is a path or URL, a PIL image, or an array or tensor of one image or a batch.
     A prediction comes from the image alone. With `use_given_label`, a table's or data set's label goes into it too.
     """
     rows = list((predictor := Predictor.load(run, inputs, checkpoint, out, use_given_label)).rows())
@@ -55,18 +59,21 @@ class Predictor:
     def load(
         cls,
         run: PathLike,
-        inputs: PathLike | Sequence[PathLike],
+        inputs: Input | Sequence[Input],
         checkpoint: str,
         out: PathLike | None,
         use_given_label: bool = False,
     ) -> "Predictor":
-        places = [locate(place) for place in (inputs if isinstance(inputs, list | tuple) else [inputs])]  # type: ignore[arg-type]
+        each: list[Any] = list(inputs) if isinstance(inputs, list | tuple) else [inputs]
+        places = [locate(place) for place in each if not is_in_memory(place)]
         if out is not None and locate(out).resolve() in [place.resolve() for place in places]:
             raise FastnoisyError(f"{out} is an input too. Choose another --out.")
         if out is not None:
             _output(locate(out))
         trained = Trained.load(run, checkpoint)
-        items = [item for place in places for item in list_inputs(place)]
+        items: list[Item] = []
+        for one in each:
+            items += items_in_memory(one, len(items)) if is_in_memory(one) else list_inputs(locate(one))
         if trained.world.size > 1:
             raise FastnoisyError("`predict` runs in one process. Start it without torchrun.")
         if not use_given_label:
