@@ -11,10 +11,12 @@ if TYPE_CHECKING:
     from fastnoisy.auditing.relabel import relabel
     from fastnoisy.cli.diagnosis import doctor
     from fastnoisy.cli.digits_demo import demo
+    from fastnoisy.models.own_modules import register_model
     from fastnoisy.reports.comparison import compare
     from fastnoisy.reports.evaluation import eval
     from fastnoisy.serving.embedding import embed
     from fastnoisy.serving.exporting import export
+    from fastnoisy.serving.modules import load
     from fastnoisy.serving.prediction import predict
     from fastnoisy.shards.inspection import inspect
     from fastnoisy.shards.writer import shard
@@ -32,7 +34,9 @@ __all__ = [
     "export",
     "inspect",
     "kernels",
+    "load",
     "predict",
+    "register_model",
     "relabel",
     "shard",
     "train",
@@ -42,6 +46,8 @@ __all__ = [
 _HOMES = {
     "audit": "auditing.audit",
     "embed": "serving.embedding",
+    "load": "serving.modules",
+    "register_model": "models.own_modules",
     "export": "serving.exporting",
     "predict": "serving.prediction",
     "relabel": "auditing.relabel",

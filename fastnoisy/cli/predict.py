@@ -12,7 +12,7 @@ def predict(
     inputs: Annotated[list[str], tyro.conf.arg(metavar="INPUT...")],
     /,
     out: str | None = None,
-    checkpoint: Literal["best", "last"] = "best",
+    checkpoint: Literal["best", "last", "teacher"] = "best",
     use_given_label: bool = False,
 ) -> None:
     """Write each image's likeliest classes and their probabilities as CSV.
@@ -21,7 +21,7 @@ def predict(
         run: The run's folder.
         inputs: Images, folders, tars, a table with a `path` column, or a data set.
         out: The file to write, in place of stdout.
-        checkpoint: The weights that were best on val, or the last ones.
+        checkpoint: The weights that were best on val, the last ones, or auto's teacher with a linear head.
         use_given_label: Let a table's or data set's label go into the prediction, through the run's Expert.
     """
     from fastnoisy.serving.prediction import Predictor  # it streams the rows that fastnoisy.predict collects

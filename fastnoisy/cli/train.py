@@ -31,6 +31,11 @@ def command_for(arguments: list[str]) -> Callable[..., None]:
         """
         summary = fastnoisy.train(data, run, **asdict(settings))
         say(f"The best val accuracy is {summary['best_val_accuracy']:.1%}, at epoch {summary['best_epoch']}.")
+        if summary.get("teacher", {}).get("is_better"):
+            say(
+                f"The teacher with a linear head is better, at {summary['teacher']['val_accuracy']:.1%}. "
+                "To use it, give `eval`, `predict` or `export` the flag --checkpoint teacher."
+            )
 
     return train
 

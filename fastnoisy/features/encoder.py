@@ -19,6 +19,10 @@ _DINOV2_SIDE = 224
 _DINOV2_SIDE_FOR_THUMBNAILS = 112
 _THUMBNAIL_SIDE = 64
 """A CPU does not enlarge images this small to 224 pixels: half of that is four times as fast."""
+_REMEDY = (
+    "Check the name and the network. Offline, run `hf download timm/{0}` on a machine that is online, and copy its "
+    "~/.cache/huggingface here. `train` also runs with --teacher none."
+)
 
 
 @dataclass(frozen=True)
@@ -35,7 +39,10 @@ class Encoder:
     @cached_property
     def backbone(self) -> Backbone:
         """It is loaded on first use, so stored features need neither the weights nor a network."""
-        return self.trained or Backbone(self.model, pretrained=True, image_size=self.image_size)
+        if self.trained is not None:
+            return self.trained
+        with torch.random.fork_rng([]):  # a run's random numbers must not depend on what was stored already
+            return Backbone(self.model, pretrained=True, image_size=self.image_size, remedy=_REMEDY.format(self.model))
 
     @property
     def side(self) -> int:

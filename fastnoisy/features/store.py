@@ -4,7 +4,7 @@ import math
 import os
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -43,10 +43,16 @@ class Features:
     _paths: list[Path]
     _parts: np.ndarray
     _rows: np.ndarray
+    _mapped: dict[int, np.ndarray] = field(default_factory=dict)
+
+    def _part(self, number: int) -> np.ndarray:
+        if number not in self._mapped:
+            self._mapped[number] = read_part(self._paths[number])[1]
+        return self._mapped[number]
 
     @property
     def width(self) -> int:
-        return read_part(self._paths[self._parts[0]])[1].shape[1]
+        return self._part(self._parts[0]).shape[1]
 
     def read(self, ids: np.ndarray) -> np.ndarray:
         """Return fp16 rows for any of the samples, in any order."""
@@ -57,11 +63,11 @@ class Features:
         out = np.empty((len(ids), self.width), np.float16)
         by_part = np.argsort(parts, kind="stable")
         for own in np.split(by_part, np.flatnonzero(np.diff(parts[by_part])) + 1) if len(ids) else ():
-            out[own] = read_part(self._paths[parts[own[0]]])[1][rows[own]]
+            out[own] = self._part(parts[own[0]])[rows[own]]
         return out
 
     def tensor(self, ids: np.ndarray) -> torch.Tensor:
-        return torch.from_numpy(self.read(ids)).to(self.device)
+        return torch.from_numpy(self.read(ids)).to(self.device, non_blocking=True)
 
     def blocks(self, ids: np.ndarray) -> Iterator[tuple[np.ndarray, torch.Tensor]]:
         """Yield the ids with their features, some at a time."""

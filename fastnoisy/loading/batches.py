@@ -33,3 +33,5 @@ class Batch:
     """How many belong to each stream."""
     targets: torch.Tensor | None = None
     """A row for each image, if the method's `before` sets them."""
+    host_ids: np.ndarray | None = None
+    """The ids again, for `before` to read without waiting for the device."""

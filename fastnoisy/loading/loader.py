@@ -14,6 +14,7 @@ from fastnoisy.console import say
 from fastnoisy.distributed.workers import usable_cores
 from fastnoisy.errors import FastnoisyError
 from fastnoisy.kernels.dispatch import INTERPRETED, use_triton
+from fastnoisy.loading.augmentation import augment
 from fastnoisy.loading.batches import Batch
 from fastnoisy.loading.cpu_decoder import CpuDecoder
 from fastnoisy.loading.decoder import Decoder, Pixels
@@ -142,7 +143,10 @@ class Loader:
         ids, weights = (torch.from_numpy(values) for values in (plan.ids, plan.weights))
         if self._on_gpu:
             ids, weights = (values.pin_memory().to(self._device, non_blocking=True) for values in (ids, weights))
-        return Batch(self._decode(plan), ids, weights, plan.rows)
+        images = self._decode(plan)
+        if plan.augmentation is not None:
+            augment(images, plan.augmentation, self._reference.pixels.scale, self._reference.pixels.shift)
+        return Batch(images, ids, weights, plan.rows, host_ids=plan.ids)
 
     def _decode(self, plan: Plan) -> torch.Tensor:
         """Decode. Change to torchvision if another decoder keeps failing, or disagrees with it on the first batch."""

@@ -9,6 +9,7 @@ import numpy as np
 
 from fastnoisy.distributed.workers import ranks_on_node
 from fastnoisy.distributed.world import World
+from fastnoisy.loading.augmentation import Augmentation, draw_augmentation
 from fastnoisy.loading.batches import Stream
 from fastnoisy.loading.crops import centre_windows, random_flips, random_windows
 from fastnoisy.loading.images import Images
@@ -30,6 +31,7 @@ class Plan:
     windows: np.ndarray
     flips: np.ndarray
     size: int
+    augmentation: Augmentation | None = None
 
 
 def steps_in_epoch(streams: Sequence[Stream]) -> int:
@@ -82,7 +84,9 @@ def training_plans(
         batch = np.concatenate(ids)
         draw = batch + np.concatenate(visits) * len(dataset)  # each further visit in an epoch gets its own crop
         windows = random_windows(_sides(dataset, batch), draw, settings.min_crop_area, *key)
-        yield Plan(batch, np.concatenate(weights), rows, windows, random_flips(draw, *key) & settings.flip, size)
+        flips = random_flips(draw, *key) & settings.flip
+        augmentation = draw_augmentation(draw, *key) if settings.augment == "trivial" else None
+        yield Plan(batch, np.concatenate(weights), rows, windows, flips, size, augmentation)
 
 
 def evaluation_plans(dataset: Dataset, ids: np.ndarray, settings: Settings, size: int, world: World) -> Iterator[Plan]:

@@ -1,30 +1,64 @@
-"""The default method: train on the label posterior, which pretrained features give before the first step.
+"""The default method: a student that learns the label posterior, which a frozen teacher gives before the first step.
 
-    probe       features once; the posterior, and a head that is already good
-    fine-tune   on the posterior, which is refreshed from the improving features
+    probe       the posterior, from the teacher's and the student's pretrained features, and a head fitted to it
+    fine-tune   on the posterior and the teacher's features. Junk is left out, and unlabelled images come in
     verified    a gentle last epoch on the verified labels, from the weights that were best on val
 
-Without pretrained weights there is no probe, and the targets are the labels as they are until the first refresh.
+Where the teacher is absent or weak, the posterior is refreshed from the student's improving features. A student from
+scratch has no probe. With no teacher either, it trains on the labels as they are until the first refresh.
 """
+
+from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import nn
+from torch.nn import functional as F
 
+from fastnoisy.features import Encoder
 from fastnoisy.loading.batches import Batch, Stream
-from fastnoisy.methods.base import VERIFIED_FOR_EACH_CLASS, Method, Services, Stage, Tensors, cross_entropy
+from fastnoisy.methods.base import VERIFIED_FOR_EACH_CLASS, Method, Services, Stage, Tensors, cross_entropy, one_hot
 from fastnoisy.methods.confusion import check_size
 from fastnoisy.methods.sample_table import SampleTable
+from fastnoisy.methods.skipping import Skipping
+from fastnoisy.methods.teacher import TARGET_WIDTH, Teacher
 from fastnoisy.models.backbone import Backbone
-from fastnoisy.posterior import LabelModel, Samples, choose_fitted, fit_label_model
+from fastnoisy.models.classifier import Classifier
+from fastnoisy.posterior import Beliefs, Samples, choose_fitted, fit_linear_head, fit_pooled
+from fastnoisy.randomness import uniform
 from fastnoisy.settings import Settings
 from fastnoisy.shards.labels import Labels
 
-_REFRESH_AFTER = {True: (0.5,), False: (0.3, 0.45, 0.6, 0.75)}
-"""Shares of the fine-tuning, with and without pretrained weights."""
+_REFRESH_PRETRAINED = (0.5,)
+_REFRESH_FROM_SCRATCH = (0.3, 0.45, 0.6, 0.75)
+"""Shares of the fine-tuning. A network learns what its labels have in common before it memorises the wrong ones."""
+_REFRESHED_SHARE = 0.5
+"""Of a sample's target. Tuned features have seen the labels, so the earlier posterior keeps the rest."""
+_STRONG_TEACHER = 0.5
+"""A teacher with this share of the evidence leaves a refresh little to add, so none is made."""
+_LEAST_MASS = 0.5
+"""A sample whose target sums to less is probably junk, and is not loaded."""
+_FEWEST_EPOCHS_FOR_VERIFIED = 4
+_VERIFIED_LR_SCALE = 0.1
 _PROGRESSIVE_FROM = 192
 """Pixels. Half of a smaller side loses too much."""
 _CHUNK_ELEMENTS = 50_000_000
+"""Of the features or the posterior of the samples that are judged at once: 200 MB."""
+
+
+class Student(Classifier):
+    starts_warm = True
+
+    def __init__(self, backbone: Backbone, classes: int, *, imitates: bool) -> None:
+        super().__init__(backbone, classes)
+        self.projection = nn.Linear(backbone.features, TARGET_WIDTH) if imitates else None
+
+    def forward(self, batch: Batch) -> Tensors:
+        """Return the logits and, with a teacher to imitate, the guess at its features."""
+        features = self.backbone(batch.images)
+        if self.projection is None:
+            return (self.head(features),)
+        return self.head(features), self.projection(features)
 
 
 class BayesExpert(nn.Module):
@@ -42,81 +76,175 @@ class BayesExpert(nn.Module):
 
 class Auto(Method):
     uses_verified = True
+    uses_teacher = True
     reads_given_label = True
+    is_calibrated = True
     replayable = True
+    module: Student
 
     def __init__(self, settings: Settings, backbone: Backbone, classes: int) -> None:
         super().__init__(settings, backbone, classes)
         self.expert = self.extras["expert"] = BayesExpert(classes)
-        self.module.starts_warm = True
+
+    def build_module(self, backbone: Backbone) -> Student:
+        imitates = self.settings.has_teacher and self.settings.auto.imitation > 0
+        return Student(backbone, self.classes, imitates=imitates)
 
     @classmethod
     def check(cls, labels: Labels, classes: int) -> None:
         check_size("auto", classes)
 
     def prepare(self, labels: Labels, services: Services) -> None:
+        settings = self.settings
+        samples = len(labels.given)
         self.labels = labels
-        self.ids = labels.with_any()
+        self.services = services
+        self.ids = np.union1d(labels.with_any(), np.flatnonzero(labels.unlabelled | labels.junk))
         self.clean_ids = labels.without_reviewed().with_verified()
         self.best = torch.tensor(labels.best(), device=services.device).long()
-        self.targets = self.state.targets = SampleTable(len(self.best), self.classes, services.cluster)
-        s = self.settings
-        self.probes = int(self.settings.pretrained)
-        has_clean = VERIFIED_FOR_EACH_CLASS * self.classes <= len(self.clean_ids) < len(self.ids) / 2
-        self.tuning = s.epochs - self.probes - (has_clean and s.epochs >= 4)
-        ends = {max(round(share * self.tuning), 1) for share in _REFRESH_AFTER[s.pretrained]}
-        self.refreshes = {self.probes + end - 1 for end in ends if end < self.tuning or not s.pretrained}
+        self.targets = self.state.targets = SampleTable(samples, self.classes, services.cluster)
+        self.skipping = self.state.skipping = Skipping(samples, settings.auto.skip, services.cluster)
+        self.teacher_share = self.remember("teacher_share", torch.zeros((), device=services.device))
+        self.has_posterior = False
+        self.teacher = None
+        if settings.has_teacher:
+            self.teacher = Teacher(Encoder(str(settings.teacher), settings.teacher_size), self.ids, services)
+
+        self.probes = int(settings.starts_trained)
+        has_clean = VERIFIED_FOR_EACH_CLASS * self.classes <= len(self.clean_ids) < len(labels.with_any()) / 2
+        self.tuning = settings.epochs - self.probes - (has_clean and settings.epochs >= _FEWEST_EPOCHS_FOR_VERIFIED)
+        shares = _REFRESH_PRETRAINED if self.probes else _REFRESH_FROM_SCRATCH
+        ends = {max(round(share * self.tuning), 1) for share in shares}
+        self.refreshes = {self.probes + end - 1 for end in ends if end < self.tuning or not self.probes}
 
     def stages(self) -> list[Stage]:
-        s = self.settings
+        settings = self.settings
         backbone = self.module.backbone
-        grows = s.auto.progressive and not backbone.has_fixed_size and backbone.image_size >= _PROGRESSIVE_FROM
+        grows = settings.auto.progressive and not backbone.has_fixed_size and backbone.image_size >= _PROGRESSIVE_FROM
+        verified = settings.epochs - self.probes - self.tuning
         return [
             Stage("probe", self.probes, progressive=False),
-            Stage("fine-tune", self.tuning, progressive=grows or s.progressive),
-            Stage("verified", s.epochs - self.probes - self.tuning, 0.1, restore="best", progressive=False),
+            Stage("fine-tune", self.tuning, progressive=grows or settings.progressive),
+            Stage("verified", verified, _VERIFIED_LR_SCALE, restore="best", progressive=False),
         ]
 
     def start_epoch(self, epoch: int, stage: Stage) -> list[Stream]:
+        self.epoch = epoch
         if stage.name == "probe":
             return []
-        return [self.main_stream(self.clean_ids if stage.name == "verified" else self.ids)]
+        self.has_posterior = bool(self.targets.values.any())
+        if self.teacher is not None and not self.has_posterior:
+            self._fit_posterior(with_student=False)
+        if stage.name == "verified":
+            return [self.main_stream(self.clean_ids)]
+        ids = self._usable()
+        return [self.main_stream(ids[self.skipping.weights.cpu().numpy()[ids] > 0])]
+
+    def _usable(self) -> np.ndarray:
+        """Return the ids that have a target."""
+        if not self.has_posterior:
+            return self.labels.with_any()
+        mass = self.targets.values.sum(1).cpu().numpy()[self.ids]
+        return self.ids[mass >= min(_LEAST_MASS, mass.max())]
+
+    def before(self, batch: Batch) -> Batch:
+        targets = self.targets.read(batch.ids) if self.has_posterior else one_hot(self.best[batch.ids], self.classes)
+        if self.teacher is not None and self.module.projection is not None:
+            assert batch.host_ids is not None
+            targets = torch.cat([targets, self.teacher.targets(batch.host_ids)], 1)
+        images = batch.images
+        if self.settings.auto.mixup:
+            lam = torch.from_numpy(
+                0.5 * uniform(batch.host_ids, self.settings.seed, self.epoch, "mix") ** (1 / self.settings.auto.mixup)
+            ).float()
+            other = (torch.arange(len(lam)) ^ 1).clamp(max=len(lam) - 1)
+            images = images.lerp(images[other], lam.view(-1, 1, 1, 1).to(images.dtype))
+            targets = targets.lerp(targets[other], lam[:, None])
+        return replace(batch, images=images, targets=targets, weights=batch.weights * self.skipping.weights[batch.ids])
+
+    def between(self, outputs: Tensors, batch: Batch) -> Tensors:
+        if self.settings.auto.skip:
+            assert batch.targets is not None
+            predicted = outputs[0].detach().log_softmax(1)
+            self.skipping.observe(batch, F.kl_div(predicted, batch.targets[:, : self.classes], reduction="none").sum(1))
+        return outputs
 
     def loss(self, outputs: Tensors, batch: Batch) -> dict[str, torch.Tensor]:
-        targets = self.targets.read(batch.ids)
-        # Whatever a row lacks of 1, which is all of it before the first refresh, goes to the sample's own label.
-        targets = targets.scatter_add(1, self.best[batch.ids, None], 1 - targets.sum(1, keepdim=True))
-        return {"loss": cross_entropy(outputs[0], targets, batch.weights)}
+        """A target lacks its probability of junk, so a doubtful sample weighs less."""
+        assert batch.targets is not None
+        classes = cross_entropy(outputs[0], batch.targets[:, : self.classes], batch.weights)
+        if self.module.projection is None:
+            return {"loss": classes}
+        cosines = (F.normalize(outputs[1]) * batch.targets[:, self.classes :]).sum(1)
+        imitation = ((1 - cosines) * batch.weights).sum()
+        return {"loss": classes + self.settings.auto.imitation * imitation, "ce": classes, "imitation": imitation}
 
     def end_epoch(self, epoch: int, services: Services) -> None:
         if epoch < self.probes:
-            heads = self._refresh(services, 1).heads
-            services.assign({"head.weight": heads.weight.mean(0), "head.bias": heads.bias.mean(0)})
-        elif epoch in self.refreshes:
-            # Tuned features have seen the labels, so the earlier posterior keeps a say.
-            self._refresh(services, 1 if not self.probes and epoch == min(self.refreshes) else 0.5)
+            self._start_student(*self._fit_posterior(with_student=True))
+            return
+        if self.settings.auto.skip and epoch + 2 < self.probes + self.tuning:  # the last epoch has every sample
+            self.skipping.draw(self._usable(), self.settings.seed, epoch)
+        else:
+            self.skipping.reset()
+        if epoch in self.refreshes and not (self.probes and self.teacher_share >= _STRONG_TEACHER):
+            self._fit_posterior(with_student=True)
 
-    def _refresh(self, services: Services, share: float) -> LabelModel:
-        fitted = choose_fitted(self.ids, self.labels, self.classes, self.settings.seed)
-        samples = Samples.of(services.features(fitted), fitted, self.labels)
-        model = fit_label_model(samples, self.classes)
-        services.cluster.average(model.tensors())  # a GPU's sums differ in their last bits
-        if share == 1:
-            self.expert.evidence.copy_(model.trust * model.confusion.T.log())
-        rows = _CHUNK_ELEMENTS // max(self.classes, self.module.backbone.features)
+    def _fit_posterior(self, *, with_student: bool) -> tuple[np.ndarray, torch.Tensor]:
+        """Write every sample's target. Return the ids that were fitted on, and their features in the last view."""
 
-        def store(ids: np.ndarray, chunk: Samples) -> None:
-            places = torch.from_numpy(ids).to(services.device)
+        def views(ids: np.ndarray) -> list[Samples]:
+            features = [self.teacher.features.tensor(ids)] if self.teacher is not None else []
+            if with_student:
+                features.append(self.services.features(ids))
+            return [Samples.of(each, ids, self.labels) for each in features]
+
+        def store(ids: np.ndarray, chunk: list[Samples]) -> None:
+            places = torch.from_numpy(ids).to(self.services.device)
             posterior = model.posterior(chunk).dense(self.classes)
             self.targets.write_everywhere(places, self.targets.read(places).lerp(posterior, share))
 
+        fitted = choose_fitted(self.ids, self.labels, self.classes, self.settings.seed)
+        fitted_views = views(fitted)
+        model = fit_pooled(fitted_views, self.classes)
+        self.services.cluster.average(model.tensors())  # a GPU's sums differ in their last bits
+        share = _REFRESHED_SHARE if self.has_posterior else 1.0
+        if not self.has_posterior:
+            self.expert.evidence.copy_(model.trust * model.confusion.T.log())
+            self.teacher_share.fill_(model.shares[0] if self.teacher is not None else 0)
+            self.services.cluster.average([self.teacher_share])
+        rows = _CHUNK_ELEMENTS // max(self.classes, self.module.backbone.features)
         for start in range(0, len(fitted), rows):
-            store(fitted[start : start + rows], Samples(*(part[start : start + rows] for part in samples)))
+            chunk = slice(start, start + rows)
+            store(fitted[chunk], [Samples(*(column[chunk] for column in view)) for view in fitted_views])
         others = np.setdiff1d(self.ids, fitted, assume_unique=True)
         for start in range(0, len(others), rows):
-            ids = others[start : start + rows]
-            store(ids, Samples.of(services.features(ids), ids, self.labels))
-        return model
+            store(others[start : start + rows], views(others[start : start + rows]))
+        self.has_posterior = True
+        return fitted, fitted_views[-1].features
+
+    def _start_student(self, ids: np.ndarray, features: torch.Tensor) -> None:
+        """Fit the layers on top of the pretrained features, so that the first steps do not disturb those."""
+        layers = {}
+        if not self.module.knows_classes:
+            layers["head"] = self._fit_head(ids, features)
+        if self.teacher is not None and self.module.projection is not None:
+            layers["projection"] = self.teacher.fit_projection(ids, features)
+        weights = {}
+        for name, (weight, bias) in layers.items():
+            weights |= {f"{name}.weight": weight.contiguous(), f"{name}.bias": bias}
+        self.services.cluster.average(list(weights.values()))
+        self.services.assign(weights)
+
+    def _fit_head(self, ids: np.ndarray, features: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        targets = Beliefs(*self.targets.candidates(torch.from_numpy(ids).to(features.device)))
+        return fit_linear_head(features, targets, self.classes)
+
+    def teacher_head(self) -> tuple[torch.Tensor, torch.Tensor] | None:
+        if self.teacher is None:
+            return None
+        fitted = choose_fitted(self.ids, self.labels, self.classes, self.settings.seed)
+        return self._fit_head(fitted, self.teacher.features.tensor(fitted))
 
     def predict_with_label(self, logits: torch.Tensor, given: torch.Tensor) -> torch.Tensor:
         return self.expert(logits, given)

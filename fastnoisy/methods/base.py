@@ -80,6 +80,10 @@ class Services(Protocol):
 class Method(ABC):
     uses_verified: ClassVar[bool] = False
     """Without it, the verified labels are hidden from the method."""
+    uses_teacher: ClassVar[bool] = False
+    """Whether `--teacher` applies."""
+    is_calibrated: ClassVar[bool] = False
+    """Whether a trained run's logits are divided by a temperature that is fitted on val."""
     reads_given_label: ClassVar[bool] = False
     """Whether `predict_with_label` does more than ignore the label."""
     replayable: ClassVar[bool] = False
@@ -142,6 +146,10 @@ class Method(ABC):
 
     def end_epoch(self, epoch: int, services: Services) -> None:  # noqa: B027
         """Act before the epoch's validation and checkpoint."""
+
+    def teacher_head(self) -> tuple[torch.Tensor, torch.Tensor] | None:
+        """After training, return the weight and bias of a linear classifier on the teacher's features."""
+        return None
 
     def predict_with_label(self, logits: torch.Tensor, given: torch.Tensor) -> torch.Tensor:
         return logits

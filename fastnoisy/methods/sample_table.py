@@ -32,6 +32,12 @@ class SampleTable(nn.Module):
             return self.values[ids]
         return self.values.new_zeros(len(ids), self.classes).scatter_add_(1, self.columns[ids].long(), self.values[ids])
 
+    def candidates(self, ids: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """Return the columns that the rows keep, and their values."""
+        if self.columns is None:
+            return torch.arange(self.classes, device=ids.device).expand(len(ids), -1), self.values[ids]
+        return self.columns[ids].long(), self.values[ids]
+
     def write(self, batch: Batch, rows: torch.Tensor) -> None:
         """Store the rows of every rank's batch. No sample may be in it twice, other than as filler."""
         ids = torch.where(batch.weights > 0, batch.ids, len(self.values) - 1)

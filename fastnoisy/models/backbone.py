@@ -1,5 +1,6 @@
 """Any timm model as a function from images to fp32 features."""
 
+from dataclasses import replace
 from typing import Any
 
 import timm
@@ -7,12 +8,18 @@ import torch
 from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from torch import nn
 
-from fastnoisy.errors import FastnoisyError, unknown
-from fastnoisy.models import small_images  # noqa: F401 (registers the models)
+from fastnoisy.errors import FastnoisyError
+from fastnoisy.models import (
+    own_modules,
+    small_images,  # noqa: F401 (registers the models)
+)
+from fastnoisy.models.architecture import Architecture
 from fastnoisy.models.cuda_graph import GraphedCall
 from fastnoisy.models.inference import InferencePass
 from fastnoisy.models.resnet import folded_features
 
+_USUAL_SIDE = 224
+"""For a user's module that does not say."""
 _LATE_LAYERS = ("net.layer3.", "net.layer4.")
 """What follows the cut of `fused_features`: 94% of a ResNet50's weights, in the first half of its backward pass."""
 
@@ -20,15 +27,35 @@ _LATE_LAYERS = ("net.layer3.", "net.layer4.")
 class Backbone(nn.Module):
     """Computes in the dtype of its images. Its weights stay fp32 and contiguous, which DeepSpeed needs."""
 
-    def __init__(self, name: str, *, pretrained: bool, image_size: int | None, dropout: float = 0.0) -> None:
+    def __init__(
+        self,
+        name: str,
+        *,
+        pretrained: bool,
+        image_size: int | None,
+        dropout: float = 0.0,
+        architecture: Architecture | None = None,
+        remedy: str = "Check the name and the network, or train from scratch with --no-pretrained.",
+    ) -> None:
+        """With an `architecture` and no pretrained weights, the folder or the hub in `name` is not needed."""
         super().__init__()
-        self.net, self.arguments = _create(name, pretrained, image_size, dropout)
-        config = self.net.pretrained_cfg
+        self.is_own = name.startswith(own_modules.PREFIX)
+        self.net: Any
+        if self.is_own:
+            self.net = own_modules.build_own(name)
+            self.architecture = Architecture(name)
+        else:
+            self.net, self.architecture = _create(name, architecture, pretrained, image_size, dropout, remedy)
+        config = getattr(self.net, "pretrained_cfg", {"input_size": [_USUAL_SIDE]})
         self.image_size: int = image_size or config["input_size"][-1]
         self.has_fixed_size: bool = config.get("fixed_input_size", False)
         self.mean = config.get("mean", IMAGENET_DEFAULT_MEAN)
         self.std = config.get("std", IMAGENET_DEFAULT_STD)
-        self.features: int = getattr(self.net, "head_hidden_size", None) or self.net.num_features
+        self.features: int
+        if self.is_own:
+            self.features = own_modules.output_width(self.net, self.image_size)
+        else:
+            self.features = getattr(self.net, "head_hidden_size", None) or self.net.num_features
         self.fused = False
         """Train a plain ResNet through models/fused_resnet.py on a GPU, and models/resnet.py on a CPU."""
         self.graphed = False
@@ -56,18 +83,24 @@ class Backbone(nn.Module):
         return InferencePass(self.net, dtype)
 
 
-def _create(name: str, pretrained: bool, image_size: int | None, dropout: float) -> tuple[Any, dict[str, Any]]:
-    """Return the model, and the arguments that timm needs to build it again."""
-    if ":" not in name and not timm.is_model(name):
-        raise unknown("model", name, timm.list_models())
-    options: dict[str, Any] = {"drop_rate": dropout} if dropout else {}
+def _create(
+    name: str, architecture: Architecture | None, pretrained: bool, image_size: int | None, dropout: float, remedy: str
+) -> tuple[Any, Architecture]:
+    """Return the model, and what timm needs to build it again."""
     try:
-        config: Any = timm.create_model(name).default_cfg if ":" in name else timm.get_pretrained_cfg(name)
-        config = config if isinstance(config, dict) else vars(config) if config else {}
-        if config.get("fixed_input_size") and image_size not in (None, config["input_size"][-1]):
-            options["img_size"] = image_size
-        return timm.create_model(name, pretrained=pretrained, num_classes=0, **options), options
+        architecture = architecture or Architecture.of(name)
+        arguments = architecture.arguments | ({"drop_rate": dropout} if dropout else {})
+        if image_size and architecture.fixed_side() not in (None, image_size):
+            arguments["img_size"] = image_size
+        if pretrained:
+            net = timm.create_model(name, pretrained=True, **arguments | {"num_classes": 0})
+        else:
+            overlay = architecture.config or None
+            net = timm.create_model(architecture.name, pretrained_cfg_overlay=overlay, **arguments | {"num_classes": 0})
+        return net, replace(architecture, arguments=arguments)
+    except FastnoisyError:
+        raise
     except Exception as error:  # the hub's client, the weight loader and the model each have their own types
-        fix = " Check the name and the network, or train from scratch with --no-pretrained." if pretrained else ""
         reason = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
-        raise FastnoisyError(f"The model {name} cannot be loaded: {reason}.{fix}") from error
+        advice = remedy if pretrained else ""
+        raise FastnoisyError(f"The model {name} cannot be loaded: {reason}. {advice}".strip()) from error

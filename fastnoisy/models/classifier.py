@@ -44,6 +44,8 @@ def build_head(features: int, classes: int, width: int | None = None) -> Head | 
 class Classifier(nn.Module):
     starts_warm = False
     """The head is fitted before the first step, so its rate follows the backbone's, however gentle."""
+    knows_classes = False
+    """The head comes from an earlier run that had all the classes."""
 
     def __init__(self, backbone: Backbone, classes: int, head_width: int | None = None) -> None:
         super().__init__()

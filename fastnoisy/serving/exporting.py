@@ -33,6 +33,8 @@ def export(run: PathLike, out: PathLike, *, onnx: bool = False, checkpoint: str 
     names = [_WEIGHTS, _ONNX, _CONFIG] if onnx else [_WEIGHTS, _CONFIG]
     output.check(names)
     trained = Trained.load(run, checkpoint)
+    if trained.method.module.backbone.is_own:
+        raise FastnoisyError(f"timm cannot build the module that {run} trained. Get it with fastnoisy.load in Python.")
     config = _config(trained)
     model = _timm_model(trained, config)
     with exclusive(folder), output.replacing(names) as stage:
@@ -73,7 +75,6 @@ def _config(trained: Trained) -> dict[str, Any]:
     backbone = trained.method.module.backbone
     size = trained.position.image_size
     original = backbone.net.pretrained_cfg
-    architecture = original.get("architecture") or settings.model
     preprocessing = {
         "input_size": [3, size, size],
         "fixed_input_size": backbone.has_fixed_size,
@@ -85,11 +86,11 @@ def _config(trained: Trained) -> dict[str, Any]:
         "num_classes": len(trained.classes),
     }
     return {
-        "architecture": architecture,
+        "architecture": backbone.architecture.name.partition(".")[0],
         "num_classes": len(trained.classes),
         "num_features": backbone.features,
         "label_names": trained.classes,
-        "model_args": backbone.arguments,
+        "model_args": {key: value for key, value in backbone.architecture.arguments.items() if key != "num_classes"},
         "pretrained_cfg": preprocessing
         | {name: original[name] for name in ("first_conv", "classifier") if name in original},
         "fastnoisy": {

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Annotated
 
-from annotated_types import Ge, Le
+from annotated_types import Ge, Le, Lt
 
 from fastnoisy.settings.ranges import Count, Fraction, Weight
 
@@ -72,3 +72,9 @@ class ElrSettings:
 class AutoSettings:
     progressive: bool = True
     """Fine-tune with progressive resizing, where the images have 192 pixels or more."""
+    imitation: Weight = 4.0
+    """Weight of the cosine distance between a projection of the student's features and the teacher's."""
+    skip: Annotated[float, Ge(0), Lt(1)] = 0.0
+    """The probability that a sample which is already learnt sits out an epoch."""
+    mixup: Weight = 0.0
+    """Trial."""

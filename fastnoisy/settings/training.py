@@ -15,9 +15,10 @@ from fastnoisy.settings.methods import (
     ExpertNetSettings,
     PencilSettings,
 )
-from fastnoisy.settings.ranges import Count, Share, Side, Switch, Weight
+from fastnoisy.settings.ranges import Count, Fraction, Share, Side, Switch, Weight
 from fastnoisy.settings.validation import flatten
 
+NO_TEACHER = "none"
 BASE_BATCH = 64
 """The global batch for which the default learning rates were tuned. It is the default on CPUs."""
 
@@ -30,8 +31,14 @@ class Settings:
     """Any timm model."""
     pretrained: bool = True
     """Start from the model's published weights."""
+    init: str | None = None
+    """Start from this run's best weights, or from a safetensors or .pth file of the model's weights."""
+    teacher: str | None = None
+    """auto's frozen teacher: any timm model, or none. If unset, a DINOv2, or none with --no-pretrained."""
+    teacher_size: Side | None = None
+    """Side of the teacher's input; chosen for the teacher and the data if unset."""
     epochs: Count = 10
-    """Visits of each sample in the main stream."""
+    """Visits of each sample in the main stream. A finished run goes on if this is raised."""
     batch_size: Annotated[int, Ge(2)] | None = None
     """The main stream's global batch, on any number of ranks. If unset, 64 on CPUs, and up to 256 for each GPU."""
     image_size: Side | None = None
@@ -69,6 +76,10 @@ class Settings:
     """The least share of an image's area in a training crop."""
     flip: bool = True
     """Mirror half of the training images."""
+    augment: Literal["none", "trivial"] = "none"
+    """trivial adds TrivialAugment: one random change of geometry or colour for each image."""
+    averaging: Fraction = 0.0
+    """Validate and publish a moving average of the weights over about this share of the run."""
     eval_crop: Share = 0.875
     """The side of the evaluation's centre crop, as a share of the shorter side."""
 
@@ -108,6 +119,14 @@ class Settings:
     """How many of the newest checkpoints stay."""
     wandb: str | None = None
     """Also log to this Weights & Biases project."""
+
+    @property
+    def starts_trained(self) -> bool:
+        return self.pretrained or self.init is not None
+
+    @property
+    def has_teacher(self) -> bool:
+        return self.teacher not in (None, NO_TEACHER)
 
     @property
     def global_batch(self) -> int:

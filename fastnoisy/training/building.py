@@ -13,6 +13,7 @@ from fastnoisy.loading.loader import Loader, choose_decoder
 from fastnoisy.loading.order import evaluation_plans
 from fastnoisy.methods import find_method
 from fastnoisy.methods.base import Method
+from fastnoisy.models.architecture import Architecture
 from fastnoisy.models.backbone import Backbone
 from fastnoisy.settings import Settings
 from fastnoisy.shards.dataset import Dataset
@@ -21,9 +22,23 @@ from fastnoisy.training.optimization import with_default_rates
 from fastnoisy.training.sizing import default_batch_size
 
 
-def build_method(settings: Settings, classes: int, world: World, *, pretrained: bool, samples: int = 0) -> Method:
+def build_method(
+    settings: Settings,
+    classes: int,
+    world: World,
+    *,
+    pretrained: bool,
+    samples: int = 0,
+    architecture: Architecture | None = None,
+) -> Method:
     """Build the networks, and fill in the settings that depend on them. An unset batch size suits `samples`."""
-    backbone = Backbone(settings.model, pretrained=pretrained, image_size=settings.image_size, dropout=settings.dropout)
+    backbone = Backbone(
+        settings.model,
+        pretrained=pretrained,
+        image_size=settings.image_size,
+        dropout=settings.dropout,
+        architecture=architecture,
+    )
     if settings.progressive and backbone.has_fixed_size:
         raise FastnoisyError(f"{settings.model} takes images of one size only. Leave out --progressive.")
     if settings.batch_size is None:

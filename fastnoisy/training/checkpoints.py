@@ -43,6 +43,8 @@ class Position:
     val_accuracy: float = 0.0
     best_epoch: int = 0
     best_val_accuracy: float = 0.0
+    temperature: float = 1.0
+    """What calibrates the logits on val, as of the last validation."""
     metrics_bytes: int = 0
     """The length of metrics.jsonl. What follows it describes steps that no checkpoint holds."""
 
@@ -129,7 +131,7 @@ def write_tensors(staged: Path, state: State, notes: dict[str, str]) -> None:
     staged.chmod(mode)
 
 
-def _write(folder: RunFolder, path: Place, state: State, position: Position) -> None:
+def write(folder: RunFolder, path: Place, state: State, position: Position) -> None:
     text = json.dumps(asdict(position))
     with folder.output.adding(path.name) as staged:
         write_tensors(staged, state, {"position": text, "xxh3": checksum(state, text)})
@@ -137,12 +139,12 @@ def _write(folder: RunFolder, path: Place, state: State, position: Position) -> 
 
 def publish_weights(folder: RunFolder, state: State, position: Position) -> None:
     """Write a checkpoint's weights as the last ones, and as the best ones if they are."""
-    weights = section("weights/", state)
-    _write(folder, folder.last, weights, position)
+    weights = section("weights/", state) | section("average/", state)
+    write(folder, folder.last, weights, position)
     if position.step_in_epoch or position.best_epoch != position.epoch:
         return
     if not isinstance(folder.last, Path):
-        _write(folder, folder.best, weights, position)
+        write(folder, folder.best, weights, position)
         return
     with atomic(folder.best) as temporary:
         try:
@@ -167,7 +169,7 @@ class CheckpointWriter:
 
     def _save(self, state: State, position: Position) -> None:
         self._before_writing()
-        _write(self._folder, self._folder.checkpoint(position.step), state, position)
+        write(self._folder, self._folder.checkpoint(position.step), state, position)
         self._folder.output.remove(old.name for old in self._folder.checkpoints()[: -self._keep])
         publish_weights(self._folder, state, position)
 

@@ -24,13 +24,13 @@ def with_default_rates(settings: Settings, backbone: nn.Module) -> Settings:
     """Fill in `lr` and `weight_decay` where they are unset."""
     batches = min(settings.global_batch, 1024) / 64
     if settings.optimizer in ("adamw", "adam"):
-        lr = (1.7e-3 if settings.pretrained else 2e-3) * math.sqrt(batches)
+        lr = (1.7e-3 if settings.starts_trained else 2e-3) * math.sqrt(batches)
         decay = 0.05 if settings.optimizer == "adamw" else 0.0
     else:
-        lr = (0.03 if settings.pretrained else 0.05) * batches
+        lr = (0.03 if settings.starts_trained else 0.05) * batches
         decay = 5e-4
     if not _has_batch_norm(backbone):
-        lr /= _GENTLER if settings.pretrained else 4
+        lr /= _GENTLER if settings.starts_trained else 4
     return replace(
         settings,
         lr=lr if settings.lr is None else settings.lr,
@@ -50,7 +50,7 @@ def build_optimizer(module: Classifier, settings: Settings) -> torch.optim.Optim
     in_backbones = {parameter for backbone in module.backbones() for parameter in backbone.parameters()}
     members: dict[tuple[bool, bool], list[nn.Parameter]] = {}
     for parameter in trainable(module).values():
-        is_new = settings.pretrained and parameter not in in_backbones
+        is_new = settings.starts_trained and parameter not in in_backbones
         members.setdefault((is_new, parameter.ndim > 1), []).append(parameter)
     groups = [
         {

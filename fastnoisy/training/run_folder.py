@@ -2,11 +2,14 @@
 
 import re
 import secrets
+from collections.abc import Callable
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 from fastnoisy.errors import FastnoisyError
-from fastnoisy.settings import Settings, defining, flatten, validate
+from fastnoisy.models.architecture import Architecture
+from fastnoisy.settings import NO_TEACHER, Settings, defining, flatten, validate
 from fastnoisy.shards.dataset import Dataset
 from fastnoisy.storage.files import entries, read_json, write_json
 from fastnoisy.storage.ownership import Output, peek, peek_json
@@ -18,8 +21,10 @@ FORMAT = "fastnoisy-run"
 FORMAT_VERSION = 3
 _LAST_WITHOUT_IMAGES = 2
 """A run that began at this format version or before stays at it, and keeps its division of the data."""
-_CHOSEN_ONCE = ("label_version", "batch_size")
+_CHOSEN_ONCE = ("label_version", "batch_size", "teacher", "teacher_size", "init")
 """A correction made meanwhile, or other hardware, must not end a run."""
+_ARCHITECTURES = ("architecture", "teacher")
+"""The keys of the student's and the teacher's."""
 _CHECKPOINT = re.compile(r"checkpoint(-\d+)?\.safetensors")
 """Format version 1 has one checkpoint, with no number."""
 
@@ -30,13 +35,14 @@ class RunFolder:
         self.record = self.path / "run.json"
         self.last = self.path / "model.safetensors"
         self.best = self.path / "best.safetensors"
+        self.teacher = self.path / "teacher.safetensors"
         self.metrics = self.path / "metrics.jsonl"
         self.summary = self.path / "summary.json"
         self.images = self.path / "images.parquet"
         self.output = Output(self.path, "train", self._recognise)
 
     def _fixed_names(self) -> list[str]:
-        return [path.name for path in (self.record, self.last, self.best, self.metrics, self.summary)]
+        return [path.name for path in (self.record, self.last, self.best, self.teacher, self.metrics, self.summary)]
 
     def _recognise(self, folder: Place) -> list[str]:
         """Name the files of a run that has no record of them."""
@@ -55,7 +61,7 @@ class RunFolder:
         return [self.path / name for name in sorted(names, key=lambda name: (len(name), name))]
 
     def read_record(self) -> dict[str, Any]:
-        """Return run.json, with its settings as Settings."""
+        """Return run.json, with its settings as Settings, and its architectures as Architecture or None."""
         if not self.record.is_file():
             raise FastnoisyError(f"There is no run at {self.path}. Make one with `fastnoisy train DATA RUN`.")
         record = read_json(self.record)
@@ -65,19 +71,34 @@ class RunFolder:
             raise FastnoisyError(f"{self.path} was written by a newer release. Upgrade fastnoisy.")
         if record["format_version"] == 1:
             record["settings"] |= {"order": "global", "label_version": 0}
-        return record | {"settings": validate(Settings, record["settings"])}
+        settings = validate(Settings, {"teacher": NO_TEACHER} | record["settings"])  # there was none before version 3
+        architectures = {key: Architecture(**record[key]) if key in record else None for key in _ARCHITECTURES}
+        return record | architectures | {"settings": settings}
 
     def earlier_choices(self, settings: Settings) -> dict[str, Any]:
         """Return what the run chose, when it began, for the settings that are unset now."""
         earlier = self.read_record()["settings"]
-        return {name: getattr(earlier, name) for name in _CHOSEN_ONCE if getattr(settings, name) is None}
+        names = [name for name in _CHOSEN_ONCE if getattr(settings, name) is None]
+        if earlier.init is not None:  # it may have taken these from a run that is gone
+            names += [name for name in ("model", "image_size") if getattr(settings, name) == getattr(Settings, name)]
+        return {name: getattr(earlier, name) for name in names}
 
     def seen(self, record: dict[str, Any]) -> Recorded | None:
         """Return the run's list of its images, if its format has one."""
         return Recorded(self.images, record["grouping"]) if record["format_version"] > _LAST_WITHOUT_IMAGES else None
 
-    def claim(self, settings: Settings, dataset: Dataset, splits: Splits) -> dict[str, Any]:
-        """Record a new run, or make sure that the one in the folder is this one. Return the record."""
+    def claim(
+        self,
+        settings: Settings,
+        architecture: Architecture,
+        dataset: Dataset,
+        splits: Splits,
+        add_inherited: Callable[[Path], None] | None,
+    ) -> dict[str, Any]:
+        """Record a new run, or make sure that the one in the folder is this one. Return the record.
+
+        `add_inherited` adds to the run's list of images those that its first weights were trained on.
+        """
         fingerprint = dataset.fingerprint()
         earlier = self.read_record() if self.record.is_file() else {}
         if self.checkpoints():
@@ -93,24 +114,33 @@ class RunFolder:
         if version > _LAST_WITHOUT_IMAGES and not (earlier and self.images.is_file()):
             with self.output.adding(self.images.name) as path:
                 Divided(dataset, splits).write(path)
+                if add_inherited is not None:
+                    add_inherited(path)
         record = {
             "format": FORMAT,
             "format_version": version,
             "id": earlier.get("id") or secrets.token_hex(8),
             "data": str(dataset.folder.resolve()),
             "fingerprint": fingerprint,
-            "grouping": grouping_of(dataset),
+            "grouping": grouping_of(dataset) if settings.init is None else None,
             "samples": len(dataset),
             "classes": dataset.classes,
             "settings": asdict(settings),
+            "architecture": asdict(architecture),
             "decoder_trials": earlier.get("decoder_trials", {}),
         }
+        if earlier.get("teacher"):
+            record["teacher"] = asdict(earlier["teacher"])
         write_json(self.record, record)
+        if self.summary.is_file() and peek_json(self.summary).get("epochs", 0) < settings.epochs:
+            self.summary.unlink()  # it was given more epochs, so it is unfinished again
         return record
 
     def _refuse_changes(self, record: dict[str, Any], settings: Settings, fingerprint: str, dataset: Dataset) -> None:
         before = flatten(asdict(record["settings"]))
         now = defining(settings)
+        if self.summary.is_file() and now["epochs"] > before["epochs"]:
+            del now["epochs"]
         changes = [
             f"{name} was {before[name]!r} and is now {value!r}" for name, value in now.items() if before[name] != value
         ]

@@ -1,9 +1,13 @@
 """All that a run must have back to go on, gathered under names, and put back."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 
 from fastnoisy.distributed.world import World
 from fastnoisy.methods.base import Method
+from fastnoisy.training.averaging import STEPS_BETWEEN_UPDATES, WeightAverage
 from fastnoisy.training.checkpoints import Position, State, copied, prefixed, section
 from fastnoisy.training.engines.base import Engine
 from fastnoisy.training.engines.side import ReplicatedModel
@@ -19,6 +23,7 @@ class RunState:
         self._engine = engine
         self._world = world
         self.position = Position()
+        self._average = WeightAverage(method.settings.averaging, world.device)
         self.side_models: dict[str, ReplicatedModel] = {}
         self.kept: dict[str, State] = {}
 
@@ -33,14 +38,39 @@ class RunState:
         return {**self._engine.weights(), **self._method.extras.state_dict(prefix=EXTRAS)}
 
     def load_weights(self, weights: State) -> None:
+        """Go on from other weights. Their average starts afresh."""
+        self._average.load({})
+        self._overwrite(weights)
+
+    def _overwrite(self, weights: State) -> None:
         self._engine.load_weights({name: tensor for name, tensor in weights.items() if not name.startswith(EXTRAS)})
         self._method.extras.load_state_dict(section(EXTRAS, weights))
+
+    def end_step(self, step_share: float) -> None:
+        """Count a step that was `step_share` of the run."""
+        self.position.step += 1
+        if self._method.settings.averaging and self.position.step % STEPS_BETWEEN_UPDATES == 0:
+            statistics = {name: buffer.clone() for name, buffer in self.statistics().items()}
+            self._world.average(list(statistics.values()))
+            self._average.update({**self._engine.weights(), **statistics}, step_share)
+
+    @contextmanager
+    def averaged(self) -> Iterator[None]:
+        """Put the weights' average, if there is one, in their place for the length of the block."""
+        if not self._average.weights:
+            yield
+            return
+        live = copied(self.weights())
+        self._overwrite(live | copied(self._average.weights))
+        yield
+        self._overwrite(live)
 
     def keep(self, name: str) -> None:
         self.kept[name] = copied(self.weights())
 
     def restore(self, name: str) -> None:
-        self.load_weights(self.kept[name])
+        if name in self.kept:  # a run that was given more epochs may have had no use for it
+            self.load_weights(self.kept[name])
 
     def gather(self) -> dict[str, torch.Tensor]:
         weights = self.weights()
@@ -52,6 +82,7 @@ class RunState:
             weights |= self._unflatten(ranks.mean(0))
             state["statistics_by_rank"] = ranks
         state |= prefixed("weights/", weights) | prefixed("method/", self._method.state.state_dict())
+        state |= prefixed("average/", self._average.weights)
         state |= prefixed("moments/", self._engine.moments() if self.position.step else {})
         for name, side_model in self.side_models.items():
             state |= prefixed(f"side/{name}/", side_model.state())
@@ -62,6 +93,7 @@ class RunState:
     def load(self, state: State, position: Position) -> None:
         self.position = position
         self.load_weights(section("weights/", state))
+        self._average.load(section("average/", state))
         if len(state.get("statistics_by_rank", ())) == self._world.size:
             own = self._unflatten(state["statistics_by_rank"][self._world.rank])
             for name, buffer in self.statistics().items():

@@ -11,7 +11,8 @@ from fastnoisy.shards.dataset import Dataset
 from fastnoisy.shards.labels import Labels
 from fastnoisy.training.checkpoints import Position
 from fastnoisy.training.engines.base import Engine
-from fastnoisy.training.evaluation import Evaluator, headline_samples, label_kind
+from fastnoisy.training.evaluation import Evaluator
+from fastnoisy.training.predictions import headline_samples, label_kind
 
 
 def describe_setup(
@@ -54,8 +55,9 @@ def announce(setup: dict[str, Any], settings: Settings, dataset: Dataset) -> Non
     labels = "{given} given and {verified} verified labels".format(**setup["labels_used"])
     machine = "{ranks} x {device}, {engine} engine, {loader} decoder".format(**setup)
     cache = ", cached" if setup["cached"] else ""
+    teacher = f", taught by {settings.teacher}," if settings.has_teacher else ""
     say(
-        f"Training {settings.model} with {settings.method} on {labels}: "
+        f"Training {settings.model} with {settings.method}{teacher} on {labels}: "
         f"{machine}{cache}, batch size {settings.batch_size}."
     )
     if setup["val"]["held_out_of_train"]:

@@ -17,6 +17,7 @@ from fastnoisy.training.checkpoints import Position
 from fastnoisy.training.evaluation import Evaluator
 from fastnoisy.training.run_folder import RunFolder
 from fastnoisy.training.run_state import EXTRAS
+from fastnoisy.training.teaching import as_classifier
 
 
 @dataclass(frozen=True)
@@ -28,22 +29,30 @@ class Trained:
 
     @classmethod
     def load(cls, run: PathLike, checkpoint: str = "best") -> "Trained":
-        """Load the run's `best` (on val) or `last` weights."""
+        """Load the run's `best` (on val) or `last` weights, or its `teacher` with a linear head."""
         folder = RunFolder(run)
         record = folder.read_record()
-        files = {"best": folder.best, "last": folder.last}
+        files = {"best": folder.best, "last": folder.last, "teacher": folder.teacher}
         if checkpoint not in files:
             raise unknown("checkpoint", checkpoint, files)
+        if checkpoint == "teacher" and not (record["teacher"] and folder.teacher.is_file()):
+            raise FastnoisyError(f"{folder.path} has no teacher. Only a finished run of auto with a --teacher has.")
         if not files[checkpoint].is_file():
             raise FastnoisyError(f"{files[checkpoint]} does not exist. Let `fastnoisy train` finish an epoch first.")
         settings = replace(record["settings"], kernels="auto", workers=None)  # it may have trained on another machine
         world = join_world()
-        method = build_method(settings, len(record["classes"]), world, pretrained=False)
+        architecture = record["architecture"]
+        if checkpoint == "teacher":
+            settings = as_classifier(settings)
+            architecture = record["teacher"]
+        method = build_method(settings, len(record["classes"]), world, pretrained=False, architecture=architecture)
         weights, position = checkpoints.read(files[checkpoint])
         network = method.module.state_dict() | method.extras.state_dict(prefix=EXTRAS)
         checkpoints.check_fit(files[checkpoint], weights, network)
         method.extras.load_state_dict(checkpoints.section(EXTRAS, weights))
         method.module.load_state_dict({name: weights[name] for name in method.module.state_dict()})
+        for parameter in method.module.head.parameters() if method.is_calibrated else ():
+            parameter.data /= position.temperature
         method.module.eval()
         return cls(record, method, position, world)
 

@@ -51,6 +51,7 @@ class Trainer:
         self._folder = folder
         self._check_hold = check_hold
         self._schedule: list[_Epoch] = []
+        self._step_share = 0.0
         self._state = RunState(self.method, engine, self.world)
         self._meter = LossMeter()
         self._passes = ReplayedStep(self.method, engine, self._meter, self._state.side_models)
@@ -92,7 +93,8 @@ class Trainer:
         self.world.average(list(self._state.statistics().values()))
         self._seed("epoch")
         self.method.end_epoch(position.epoch, self.services)
-        score = self._validate(epoch)
+        with self._state.averaged():
+            score = self._validate(epoch)
         self._reporter.end_epoch(position, len(self._schedule), line, score, position.backbone_images - images_before)
 
     def _image_size(self, epoch: _Epoch) -> int:
@@ -105,8 +107,11 @@ class Trainer:
         """End the epoch with its score, and keep the weights that a later stage starts from."""
         position = self.position
         dataset = self._evaluator.dataset
-        score = self._evaluator.score(self._val, dataset.labels, dataset.classes, position.image_size)
+        score = self._evaluator.score(
+            self._val, dataset.labels, dataset.classes, position.image_size, fit_temperature=self.method.is_calibrated
+        )
         position.end_epoch(score["accuracy"])
+        position.temperature = score.get("temperature", 1.0)
         wanted_later = {each.stage.restore for each in self._schedule}
         if "best" in wanted_later and position.best_epoch == position.epoch:
             self._state.keep("best")
@@ -118,6 +123,7 @@ class Trainer:
         """Take the epoch's remaining steps. Return the last one's figures, which share a line with the validation's."""
         position = self.position
         steps = steps_in_epoch(streams)
+        self._step_share = 1 / (steps * len(self._schedule))
         batches = self._batches(streams)
         backbones = len(self.method.module.backbones())
         self.method.module.train()
@@ -157,7 +163,7 @@ class Trainer:
         self._engine.set_rate(factor)
         self.method.start_step(progress)
         self._passes.take(batches)
-        self.position.step += 1
+        self._state.end_step(self._step_share)
         self.method.end_step()
 
     def _seed(self, purpose: str) -> None:

@@ -123,7 +123,11 @@ def test_compiled_run_learns(data, tmp_path, options):
 
 
 def test_the_probe_the_audit_and_predictions(data, tmp_path, pretrained_model):
-    fastnoisy.train(data, tmp_path / "run", **TINY | {"method": "auto", "model": pretrained_model, "pretrained": True})
+    fastnoisy.train(
+        data,
+        tmp_path / "run",
+        **TINY | {"method": "auto", "model": pretrained_model, "teacher": pretrained_model, "pretrained": True},
+    )
     assert fastnoisy.audit(data, tmp_path / "audit", model=pretrained_model)["flagged"] > 5
     assert len(fastnoisy.predict(tmp_path / "run", data)) == 104
     assert fastnoisy.compare(tmp_path / "run", out=tmp_path / "page.html")["rows"][0]["best"]["mean"] > 0.8
