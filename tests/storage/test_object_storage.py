@@ -94,7 +94,8 @@ def test_a_small_cache_keeps_its_bound_and_does_not_thrash(s3, wide, tmp_path, m
     monkeypatch.setenv("FASTNOISY_CACHE_GB", str(400_000 / 1e9))
     assert sorted(read_epoch(Dataset(WIDE), wide)) == list(range(384))
     assert sum(path.stat().st_size for path in (tmp_path / "cache/downloads").iterdir()) <= 400_000
-    assert sum(s3.sent["dummy"]) < 1.5 * sum(shard["bytes"] for shard in wide.manifest["shards"])
+    total = sum(shard["bytes"] for shard in wide.manifest["shards"])
+    assert 0.5 * total < sum(s3.sent["dummy"]) < 1.5 * total
 
 
 @pytest.mark.parametrize(
@@ -120,7 +121,9 @@ def test_lasting_damage_fails_loudly(s3, wide, whole):
 
 def test_a_damaged_cache_is_mended(wide, tmp_path):
     read_epoch(Dataset(WIDE), wide)
-    for path in (tmp_path / "cache/downloads").iterdir():
+    cached = [path for path in (tmp_path / "cache/downloads").iterdir() if path.stat().st_size]
+    assert len(cached) >= len(wide.manifest["shards"])
+    for path in cached:
         path.write_bytes(bytes(path.stat().st_size))
     assert (Dataset(WIDE).read(0) == wide.read(0)).all()
 
