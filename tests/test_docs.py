@@ -39,7 +39,7 @@ def test_a_pages_snippets_run_in_order(page, project, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     train = fastnoisy.train
     small = {name: TINY[name] for name in ("model", "pretrained", "image_size", "epochs")}  # and with no download
-    monkeypatch.setattr(fastnoisy, "train", lambda *places, **options: train(*places, **options | small))
+    monkeypatch.setattr(fastnoisy, "train", lambda *places, **options: train(*places, **small | options))
     tensors = {name: torch.randn(4, 3) for name in ("logits", "logits_a", "logits_b")} | {"labels": torch.arange(4) % 3}
     (tmp_path / "snippets.py").write_text(code)
     assert runpy.run_path("snippets.py", tensors).keys() > tensors.keys()
