@@ -13,10 +13,9 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tests.s3_server import s3_server
-
 from benchmarks.common import ROOT, free_port
 from fastnoisy.shards.dataset import Dataset
+from tests.support.s3_server import s3_server
 
 
 def main() -> None:

@@ -42,7 +42,8 @@ def test_a_pages_snippets_run_in_order(page, project, tmp_path, monkeypatch):
     monkeypatch.setattr(fastnoisy, "train", lambda *places, **options: train(*places, **small | options))
     tensors = {name: torch.randn(4, 3) for name in ("logits", "logits_a", "logits_b")} | {"labels": torch.arange(4) % 3}
     (tmp_path / "snippets.py").write_text(code)
-    assert runpy.run_path("snippets.py", tensors).keys() > tensors.keys()
+    defined = {name for name in runpy.run_path("snippets.py", tensors) if not name.startswith("__")}
+    assert defined > tensors.keys()
 
 
 def test_the_method_in_the_docs_trains(data, tmp_path, monkeypatch):

@@ -196,6 +196,11 @@ class GivenLabelMethod(Method):
         return [self.main_stream(self.ids)]
 
 
+def unbiased(labels: Labels) -> Labels:
+    """Hide the reviewed samples' verified labels, except from a run that began by using them."""
+    return labels if labels.holds_out_by_id else labels.without_reviewed()
+
+
 def entropy(logits: torch.Tensor) -> torch.Tensor:
     """Return the entropy of each row's softmax."""
     return -(logits.softmax(1) * logits.log_softmax(1)).sum(1)

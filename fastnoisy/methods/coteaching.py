@@ -30,12 +30,13 @@ class CoTeaching(GivenLabelMethod):
 
     def build_module(self, backbone: Backbone) -> Twins:
         """Pretrained networks start with equal backbones, so only their random heads make them disagree."""
-        s = self.settings
-        if s.pretrained:
+        settings = self.settings
+        if settings.starts_trained:
             return Twins(backbone, copy.deepcopy(backbone), self.classes)
-        return Twins(
-            backbone, Backbone(s.model, pretrained=False, image_size=s.image_size, dropout=s.dropout), self.classes
+        twin = Backbone(
+            settings.model, pretrained=False, image_size=settings.image_size, architecture=backbone.architecture
         )
+        return Twins(backbone, twin, self.classes)
 
     def prepare(self, labels: Labels, services: Services) -> None:
         super().prepare(labels, services)

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from fastnoisy.loading.batches import Batch, Stream
-from fastnoisy.methods.base import Method, Services, Stage, Tensors, cross_entropy
+from fastnoisy.methods.base import Method, Services, Stage, Tensors, cross_entropy, unbiased
 from fastnoisy.methods.confusion import check_pairs, estimate_confusion
 from fastnoisy.models.backbone import Backbone
 from fastnoisy.models.expert import Expert
@@ -57,7 +57,7 @@ class ExpertNet(Method):
         self.ids, self.clean_ids = (
             ids[~np.isin(groups[ids], groups[self.held_out])] for ids in (labels.with_any(), self.clean_set(labels))
         )
-        self.is_random = torch.tensor(labels.without_reviewed().verified != ABSENT, device=services.device)
+        self.is_random = torch.tensor(unbiased(labels).verified != ABSENT, device=services.device)
         self.given, self.true = (torch.tensor(x, device=services.device) for x in (labels.given, labels.verified))
 
     def start_epoch(self, epoch: int, stage: Stage) -> list[Stream]:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from fastnoisy.loading.batches import Batch, Stream
-from fastnoisy.methods.base import Method, Services, Stage, Tensors, cross_entropy, one_hot
+from fastnoisy.methods.base import Method, Services, Stage, Tensors, cross_entropy, one_hot, unbiased
 from fastnoisy.methods.confusion import check_pairs, estimate_confusion
 from fastnoisy.models.backbone import Backbone
 from fastnoisy.models.classifier import Classifier, Head
@@ -42,7 +42,7 @@ class Xiao(Method):
 
     def prepare(self, labels: Labels, services: Services) -> None:
         self.ids, self.clean_ids = labels.with_any(), self.clean_set(labels)
-        self.is_random = torch.tensor(labels.without_reviewed().verified != ABSENT, device=services.device)
+        self.is_random = torch.tensor(unbiased(labels).verified != ABSENT, device=services.device)
         self.given, self.true = (
             torch.tensor(x, device=services.device).long() for x in (labels.given, labels.verified)
         )

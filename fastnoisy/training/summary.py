@@ -21,8 +21,10 @@ def describe_setup(
     settings = evaluator.method.settings
     dataset = evaluator.dataset
     used = {"given": len(labels.with_given()), "verified": len(labels.with_verified())}
-    if labels.reviewed.any():
-        used["reviewed"] = int(labels.reviewed.sum())
+    others = {"reviewed": labels.reviewed}
+    if evaluator.method.uses_teacher:
+        others["unlabelled"] = labels.unlabelled
+    used |= {name: int(mask.sum()) for name, mask in others.items() if mask.any()}
     val_labels = label_kind(dataset.labels, val[headline_samples(dataset, val)[0]])
     return {
         "method": settings.method,
@@ -63,5 +65,5 @@ def announce(setup: dict[str, Any], settings: Settings, dataset: Dataset) -> Non
     if setup["val"]["held_out_of_train"]:
         held_out = "{samples} training samples with {labels} labels".format(**setup["val"])
         say(f"There is no val split, so {held_out} are held out.")
-    if not len(dataset.split("test")):
-        say("There is no test split, so `fastnoisy eval` will need --split val or --data.")
+    if not len(dataset.labelled("test")):
+        say("There is no labelled test split, so `fastnoisy eval` will need --split val or --data.")

@@ -72,7 +72,7 @@ def test_the_main_job(tmp_path, capsys):
 )
 def test_a_mistake_gets_one_line(tmp_path, monkeypatch, capsys, arguments, message):
     monkeypatch.chdir(tmp_path)
-    with pytest.raises(SystemExit, match="1"):
+    with pytest.raises(SystemExit, match=r"^1$"):
         main(arguments.split())
     out, error = capsys.readouterr()
     assert (out, error.count("\n")) == ("", 1)
@@ -101,7 +101,7 @@ def test_a_gloo_failure_keeps_its_cause(monkeypatch, capsys):
 
     monkeypatch.setattr(fastnoisy, "inspect", fail, raising=False)
     monkeypatch.setattr("fastnoisy.cli.time.sleep", lambda seconds: None)
-    with pytest.raises(SystemExit, match="1"):
+    with pytest.raises(SystemExit, match=r"^1$"):
         main(["inspect", "data"])
     assert "Unable to find address for: eth9" in capsys.readouterr().err
 
@@ -123,7 +123,7 @@ def test_help_imports_nothing_heavy():
 def test_no_flag_is_a_prefix_of_one_of_torchruns(capsys):
     from torch.distributed.run import get_args_parser
 
-    for command in ("shard", "train", "eval", "audit", "doctor"):
+    for command in ("shard", "train", "eval", "audit", "embed", "doctor"):
         with pytest.raises(SystemExit):
             main([command, "--help"])
     ours = set(re.findall(r"--[a-z][\w.-]*", capsys.readouterr().out)) - {"--help"}

@@ -27,7 +27,8 @@ DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device(
 def relative_error(actual, expected):
     actual, expected = actual.detach().double().cpu(), expected.detach().double().cpu()
     assert actual.shape == expected.shape
-    return ((actual - expected).norm() / expected.norm().clamp(min=1e-12)).item()
+    error = (actual - expected).norm() / expected.norm().clamp(min=1e-12)
+    return error.nan_to_num(torch.inf).item()  # max() would pass over a NaN
 
 
 def colour_of(label):

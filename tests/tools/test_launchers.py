@@ -25,7 +25,8 @@ def wait_until(condition):
 
 def test_shellcheck():
     scripts = [*LAUNCHERS.glob("*.sh"), LAUNCHERS / "slurm.sbatch", ROOT / ".ci/run"]
-    assert subprocess.run([BIN / "shellcheck", *scripts], capture_output=True, text=True).stdout == ""
+    done = subprocess.run([BIN / "shellcheck", *scripts], capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (0, "")
 
 
 def test_the_train_job_fits_kubeflows_schema():

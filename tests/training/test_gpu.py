@@ -76,7 +76,7 @@ def test_fused_run_learns_and_its_steps_never_wait(data, tmp_path, monkeypatch, 
     def watched(self, batches, *arguments):
         ready = [next(batches) for _ in range(self.settings.accumulation)]
         # The debug mode covers all threads, so let the loader's finish. The first step of a size captures its graph.
-        self.evaluator.loader._thread.submit(int).result()
+        self._evaluator.loader._thread.submit(int).result()
         graph = self.method.module.backbone._graph
         torch.cuda.set_sync_debug_mode(2 if graph and graph.input.shape == ready[0].images.shape else 0)
         try:

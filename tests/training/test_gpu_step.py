@@ -38,6 +38,7 @@ def test_a_replayed_and_resumed_run_gives_the_eager_one(data, tmp_path, case):
     assert run(job | {"run": tmp_path / "replayed", "cuda_graphs": "on"})["replayed"]
     torch.testing.assert_close(weights(tmp_path / "replayed"), weights(tmp_path / "eager"), rtol=1e-2, atol=2e-3)
     losses = [[line.get("loss") for line in metrics(tmp_path / name)] for name in ("replayed", "eager")]
+    assert any(losses[0])
     assert losses[0] == pytest.approx(losses[1], rel=1e-2, abs=1e-3)
 
 

@@ -84,6 +84,7 @@ def replaying(monkeypatch):
 def assert_same_runs(first, second):
     torch.testing.assert_close(weights(first), weights(second), rtol=1e-4, atol=1e-5)
     losses = [{line["step"]: line.get("loss") for line in metrics(folder)} for folder in (first, second)]
+    assert any(losses[0].values())
     assert losses[0] == pytest.approx(losses[1], rel=1e-4)
 
 

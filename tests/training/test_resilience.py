@@ -123,7 +123,7 @@ for stop in (1, None):
         fastnoisy.train({str(data)!r}, {str(tmp_path)!r}, wandb="project", **{TINY})
     __import__("time").sleep(1)"""
     offline = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "HOME": str(tmp_path / "home")}
-    python("-c", script, env=os.environ | offline | {"PYTHONPATH": f"{ROOT}:{ROOT / 'tests'}"})
+    python("-c", script, env=os.environ | offline | {"PYTHONPATH": f"{ROOT}:{ROOT / 'tests/support'}"})
     logs = sorted(tmp_path.glob("wandb/offline-run-*/run-*.wandb"))
     assert [log.name for log in logs] == [f"run-{json.loads((tmp_path / 'run.json').read_text())['id']}.wandb"] * 2
     assert [b"resumed_from_step" in log.read_bytes() for log in logs] == [False, True]
