@@ -18,15 +18,20 @@ def inspect(data: DataFolder, /, verify: bool = False, json: bool = False) -> No
     show(fastnoisy.inspect(data, verify=verify), json, print_inspection)
 
 
+def print_class_counts(report: dict[str, Any]) -> None:
+    counts = report["class_counts"]
+    print_classes(["class", *counts], list(zip(report["classes"], *counts.values(), strict=True)))
+
+
 def print_inspection(report: dict[str, Any]) -> None:
     checked = "; all checksums match" if report["checksums_verified"] else ""
     print_line(
         f"{len(report['classes']):,} classes, {report['shards']:,} shards, {report['bytes'] / 1e6:,.1f} MB{checked}"
     )
-    splits, counts = report["splits"], report["class_counts"]
+    splits = report["splits"]
     columns = next(iter(splits.values()), {})
     print_table(["split", *columns], ((name, *row.values()) for name, row in splits.items()))
-    print_classes(["class", *counts], list(zip(report["classes"], *counts.values(), strict=True)))
+    print_class_counts(report)
     for key, samples in (("noise", "verified samples"), ("oracle_noise", "training samples with an oracle label")):
         if noise := report[key]:
             print_line(f"{noise['rate']:.1%} of the given labels are wrong among {noise['samples']:,} {samples}.")

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Annotated
 
-from annotated_types import Ge
+from annotated_types import Ge, Lt
 
 from fastnoisy.settings.ranges import Count, Fraction
 
@@ -20,6 +20,20 @@ class ShardSettings:
     """The table's column of verified labels, if it is not `true_label`."""
     oracle_column: str | None = None
     """A column of true labels that scores an experiment: hidden in train, and verified in val and test."""
+    group_column: str | None = None
+    """A column, such as the sender or the product, whose values each stay on one side of every split and fold."""
+    val_fraction: Annotated[float, Ge(0), Lt(1)] | None = None
+    """Move images from train to val, stratified and by group, until it has this share of the labelled samples."""
+    test_fraction: Annotated[float, Ge(0), Lt(1)] | None = None
+    """The same for test."""
+    unlabelled: tuple[str, ...] = ()
+    """Labels that mean "no label", such as "Not sure". Their images stay, and may be in any class."""
+    junk: tuple[str, ...] = ()
+    """Labels that mean "in none of the classes", such as "Other"."""
+    merge: tuple[str, ...] = ()
+    """Merge classes, or rename one, as OLD=NEW."""
+    min_class_size: Count | None = None
+    """A label with fewer samples than this is no class, and its samples are junk."""
     noise: str | None = None
     """Corrupt the labels for an experiment: symmetric:R, pair:R, asymmetric:R, instance:R or matrix:FILE."""
     verified_fraction: Fraction = 0.0
@@ -31,7 +45,7 @@ class ShardSettings:
     keep_leaks: bool = False
     """Keep the training images that are in val or test too."""
     append: bool = False
-    """Add the source's new samples to the data set. Ids and class numbers stay as they are."""
+    """Add the source's new samples to the data set. Ids, class numbers and the shaping options stay as they are."""
     key_prefix: str = ""
     """Put this before each path, to tell an appended source's from earlier ones."""
     seed: int = 0

@@ -16,39 +16,48 @@ from fastnoisy.console import say
 from fastnoisy.errors import FastnoisyError
 from fastnoisy.settings import ShardSettings
 from fastnoisy.shards.dataset import Dataset
-from fastnoisy.shards.duplicates import Leak, report_duplicates
+from fastnoisy.shards.duplicates import report_duplicates
 from fastnoisy.shards.format import (
     ABSENT,
     FORMAT,
     FORMAT_VERSION,
     INDEX,
     INDEX_SCHEMA,
+    JOINED_GROUP_COLUMN,
+    JUNK,
+    JUNK_COLUMN,
     LEFT_OUT,
     MANIFEST,
     QUARANTINE,
     SPLITS,
     TEST,
     TRAIN,
-    VAL,
     fingerprint_column,
     fingerprint_rows,
     renumbering,
 )
-from fastnoisy.shards.grouping import NO_GROUP, find_bridging, find_groups, find_leaks
-from fastnoisy.shards.packing import PLACE_COLUMNS, HeldOut, Receipt
-from fastnoisy.shards.source_columns import write_columns
+from fastnoisy.shards.grouping import NO_GROUP
+from fastnoisy.shards.leaks import announce_leaks, kept_out, separate
+from fastnoisy.shards.packing import PLACE_COLUMNS, HeldOut, Receipt, receipt_column
+from fastnoisy.shards.source_columns import read_column, write_columns
 from fastnoisy.shards.sources.listing import Listing
 from fastnoisy.shards.sources.table import refuse_ambiguous
+from fastnoisy.shards.user_groups import group_cells, numbered
 from fastnoisy.storage.files import atomic, file_entry, local_copy, read_json_lines, write_json, write_json_lines
 from fastnoisy.storage.urls import Place
 
 NEXT_INDEX = "index.next.parquet"
 _LABELS = ("given", "verified", "oracle")
+_FIXED_SETTINGS = ("noise", "verified_fraction", "max_side", "seed")
+"""The manifest has those of the first call."""
+_UNKNOWN = LEFT_OUT - 1
 _NUMBERS = [field.name for field in INDEX_SCHEMA if pa.types.is_integer(field.type)]
 
 
 class Catalogue:
-    def __init__(self, folder: Place, settings: ShardSettings) -> None:
+    def __init__(self, folder: Place, settings: ShardSettings, remembered: dict[str, Any]) -> None:
+        """`remembered` has the shaping settings that the manifest is to keep."""
+        self._remembered = remembered
         self.folder = folder
         self.settings = settings
         self.index = INDEX_SCHEMA.empty_table()
@@ -57,14 +66,16 @@ class Catalogue:
             "classes": [],
             "splits": SPLITS,
             "quarantined": 0,
-            "settings": {name: getattr(settings, name) for name in ("noise", "verified_fraction", "max_side", "seed")},
+            "settings": {name: getattr(settings, name) for name in _FIXED_SETTINGS},
             "shards": [],
         }
         self.sizes: list[int] = []
         self.grouped = 0
         """How many samples have their groups. Those of an older format get them with the new ones."""
+        self._current_classes: set[str] = set()
         if settings.append:
             dataset = Dataset(folder)
+            self._current_classes = set(dataset.classes)
             self.manifest = dataset.manifest
             self.index = _current_index(dataset)
             self.sizes = dataset.sizes
@@ -79,9 +90,9 @@ class Catalogue:
         composed = {unicodedata.normalize("NFC", name): name for name in old}
         new = [composed.get(name, name) for name in listing.classes]
         numbers = {name: number for number, name in enumerate(dict.fromkeys([*old, *new]))}
-        spellings = {name.casefold(): name for name in composed}
+        spellings = {name.casefold(): name for name in [*composed, *self._current_classes]}
         for name in list(numbers)[len(old) :]:
-            if other := spellings.get(name.casefold()):
+            if name not in self._current_classes and (other := spellings.get(name.casefold())):
                 refuse_ambiguous(self.folder, {other: "the data set", name: "the new source"}, {other, name})
         table = renumbering([numbers[name] for name in new])
         labels = {name: table[getattr(listing, name)] for name in _LABELS}
@@ -99,18 +110,28 @@ class Catalogue:
         """Return the digest that the data set has under each of the listing's keys, or 0."""
         return self._known(listing, "digest", 0)
 
+    def splits_of(self, listing: Listing) -> np.ndarray:
+        """Return the split that the data set has for each of the listing's keys, or a number below LEFT_OUT."""
+        return self._known(listing, "split", _UNKNOWN)
+
+    def user_groups(self, listing: Listing, rows: np.ndarray) -> np.ndarray | None:
+        """Return the --group-column, numbered, for the data set's samples and then for these rows of the listing."""
+        if not (name := self.settings.group_column):
+            return None
+        old = read_column(self.folder, self.manifest, name, len(self.index)).chunks if len(self.index) else []
+        return numbered(pa.chunked_array([*old, *group_cells(listing, name).take(rows).chunks], pa.large_string()))
+
     def in_other_splits(self, listing: Listing) -> tuple[np.ndarray, list[str]]:
         """Return the listing's rows whose keys the data set has in another split, and those splits."""
-        unknown = LEFT_OUT - 1
-        known = self._known(listing, "split", unknown)
+        known = self.splits_of(listing)
         differs = np.where(known == LEFT_OUT, listing.split == TEST, known != listing.split)  # none leaves test
-        rows = np.flatnonzero(differs & (known != unknown))
+        rows = np.flatnonzero(differs & (known != _UNKNOWN))
         return rows, ["no split" if split == LEFT_OUT else SPLITS[split] for split in known[rows].tolist()]
 
     def held_out(self, receipts: list[Receipt]) -> HeldOut:
         """Return the data set's val and test images, with those of the new shards."""
         old = self.index.select(["digest", "fingerprint"]).filter(pc.greater(self.index["split"], TRAIN))
-        digests = [old["digest"].to_numpy(), *(r.places[:, PLACE_COLUMNS.index("digest")] for r in receipts)]
+        digests = [old["digest"].to_numpy(), receipt_column(receipts, "digest")]
         fingerprints = [fingerprint_rows(old["fingerprint"]), *(r.fingerprints for r in receipts)]
         return HeldOut(np.concatenate(digests), np.concatenate(fingerprints))
 
@@ -128,26 +149,30 @@ class Catalogue:
         """Take the shards in. Until the manifest is written, readers see the data set as it was."""
         packed = [receipt for receipt in receipts if receipt.entry]
         before = len(self.index)
-        index = pa.concat_tables([self.index, self._new_rows(listing, packed)]) if packed else self.index
+        rows = receipt_column(packed, "row")
+        index = _with_rows(self.index, self._new_rows(listing, packed)) if packed else self.index
         prefix = self.settings.key_prefix
         faults = [*listing.rejected, *(pair for receipt in receipts for pair in receipt.quarantined)]
         quarantined = sorted((prefix + key, reason) for key, reason in faults)
         total = self._write_quarantine(quarantined, index["key"][before:])
         if not len(index):
             raise FastnoisyError(f"{source} has no usable image. {self._summarise(quarantined)}")
-        index, leaks = self._group(index)
-        leaks += _kept_out(index, [(prefix + key, twin) for receipt in receipts for key, twin in receipt.leaked])
+        index, leaks = separate(
+            index, self.grouped, self.user_groups(listing, rows), keep_leaks=self.settings.keep_leaks
+        )
+        leaks += kept_out(index, [(prefix + key, twin) for receipt in receipts for key, twin in receipt.leaked])
         duplicates = report_duplicates(self.folder, index, listing.classes, leaks, earlier=before > 0)
         self.manifest |= {
             "format_version": FORMAT_VERSION,
             "classes": listing.classes,
+            "settings": {name: self.manifest["settings"].get(name) for name in _FIXED_SETTINGS} | self._remembered,
             "rows": self.rows + len(listing.keys),
             "sizes": sorted({*self.sizes, len(index)}),
             "quarantined": total,
             "duplicates": duplicates,
             "shards": self.manifest["shards"] + [receipt.entry for receipt in packed],
         }
-        self._write_columns(listing, packed, before)
+        self._write_columns(listing, rows, before)
         self._write_index(index)
 
         say(f"Wrote {len(index) - before} samples in {len(packed)} shards to {self.folder}.")
@@ -164,49 +189,29 @@ class Catalogue:
             say(self._summarise(quarantined))
         if duplicates["groups"]:
             say("{groups} images occur more than once, {conflicting} with conflicting labels.".format(**duplicates))
-        for split, others in (("train", "val or test"), ("val", "test")):
-            if count := sum(leak.left == split and not leak.bridges for leak in leaks):
-                say(f"{count} images leave {split}, since {others} has copies of them. --keep-leaks keeps them.")
-        if count := sum(leak.bridges for leak in leaks):
-            say(f"{count} new images stay out of train, since each is a copy of images in two groups.")
-
-    def _group(self, index: pa.Table) -> tuple[pa.Table, list[Leak]]:
-        """Fill in the groups, and take what leaks out of every split. Those samples keep their ids."""
-        digests = index["digest"].to_numpy()
-        split = index["split"].to_numpy().copy()
-        first = self.grouped
-        groups, bridges = find_groups(
-            digests, fingerprint_rows(index["fingerprint"]), index["group"][:first].to_numpy()
-        )
-        leaks = []
-        if not self.settings.keep_leaks:
-            leaking = find_leaks(split, groups, bridges, first)
-            leaving = find_bridging(split, digests, bridges, first) | leaking
-            ids = np.array(list(leaving.items()), np.int64).reshape(-1, 2)
-            keys, twins = (index["key"].take(column).to_pylist() for column in ids.T)
-            for sample, key, twin in zip(leaving, keys, twins, strict=True):
-                leaks.append(Leak(key, twin, "val" if split[sample] == VAL else "train", sample not in leaking))
-            split[ids[:, 0]] = LEFT_OUT
-        for name, column in (("split", split), ("group", groups)):
-            index = index.set_column(index.schema.get_field_index(name), name, pa.array(column))
-        return index, leaks
+        announce_leaks(leaks)
 
     def _new_rows(self, listing: Listing, packed: list[Receipt]) -> pa.Table:
         columns: dict[str, Any] = dict(zip(PLACE_COLUMNS, np.concatenate([r.places for r in packed]).T, strict=True))
         rows = columns.pop("row")
         sizes = [len(receipt.places) for receipt in packed]
         columns |= {name: getattr(listing, name)[rows] for name in ("split", "verified", "oracle")}
-        columns |= {name: pa.array(columns[name], mask=columns[name] == ABSENT) for name in _LABELS}
+        is_junk = np.where(columns["verified"] != ABSENT, columns["verified"], columns["given"]) == JUNK
+        columns |= {name: pa.array(columns[name], mask=is_junk | (columns[name] < 0)) for name in _LABELS}
         columns["key"] = self._keys(listing).take(rows)
         columns["id"] = len(self.index) + np.arange(len(rows))
         columns["shard"] = len(self.manifest["shards"]) + np.repeat(np.arange(len(packed)), sizes)
         columns["group"] = np.full(len(rows), NO_GROUP)
         columns["fingerprint"] = fingerprint_column(np.concatenate([receipt.fingerprints for receipt in packed]))
-        return pa.table(columns, INDEX_SCHEMA)
+        table = pa.table(columns, INDEX_SCHEMA)
+        if is_junk.any():
+            table = table.append_column(JUNK_COLUMN, pa.array(is_junk))
+        if self.settings.group_column:
+            table = table.append_column(JOINED_GROUP_COLUMN, table["group"])
+        return table
 
-    def _write_columns(self, listing: Listing, packed: list[Receipt], first_id: int) -> None:
-        if packed and listing.extras is not None and listing.extras.num_columns:
-            rows = np.concatenate([receipt.places[:, PLACE_COLUMNS.index("row")] for receipt in packed])
+    def _write_columns(self, listing: Listing, rows: np.ndarray, first_id: int) -> None:
+        if len(rows) and listing.extras is not None and listing.extras.num_columns:
             entry = write_columns(self.folder / self.columns_name, listing.extras.take(rows), first_id)
             self.manifest["columns"] = [*self.manifest.get("columns", []), entry]
 
@@ -245,6 +250,15 @@ class Catalogue:
         return "\n".join([f"Quarantined {len(quarantined)} files, all listed in {self.folder / QUARANTINE}:", *lines])
 
 
+def _with_rows(index: pa.Table, rows: pa.Table) -> pa.Table:
+    """Join the tables. Either may lack an optional column."""
+    index = pa.concat_tables([index, rows], promote_options="default")
+    if JUNK_COLUMN in index.column_names:
+        place = index.schema.get_field_index(JUNK_COLUMN)
+        index = index.set_column(place, JUNK_COLUMN, index[JUNK_COLUMN].fill_null(False))
+    return index
+
+
 def _current_index(dataset: Dataset) -> pa.Table:
     """Return the index, with the columns that an older format lacks."""
     index = dataset.table()
@@ -255,12 +269,3 @@ def _current_index(dataset: Dataset) -> pa.Table:
         index = index.append_column("group", pa.array(dataset.copies))
         index = index.append_column("fingerprint", fingerprint_column(dataset.image_fingerprints()))
     return index
-
-
-def _kept_out(index: pa.Table, leaked: list[tuple[str, int]]) -> list[Leak]:
-    """Name the twins of the training images that never entered a shard, preferring test's."""
-    digests = index["digest"].to_numpy()
-    ids = np.flatnonzero(np.isin(digests, [twin for _, twin in leaked]))
-    ids = ids[np.argsort(index["split"].to_numpy()[ids], kind="stable")]
-    keys = dict(zip(digests[ids].tolist(), index["key"].take(ids).to_pylist(), strict=True))
-    return [Leak(key, keys[twin], "train") for key, twin in leaked]

@@ -4,12 +4,13 @@ A name that was merged or junked is never used again by a later version, so it m
 """
 
 import unicodedata
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from fastnoisy.errors import FastnoisyError, unknown
 from fastnoisy.shards.format import MAX_CLASSES
+from fastnoisy.shards.sources.listing import class_name
 
 
 @dataclass(frozen=True)
@@ -93,3 +94,43 @@ def refuse_contradictions(names_by_flag: Mapping[str, Iterable[str]]) -> None:
         for name in names:
             if (other := flags.setdefault(name, flag)) != flag:
                 raise FastnoisyError(f"Both {other} and {flag} name the label {name!r}. Keep one of them.")
+
+
+def spelt(name: str, known: Collection[str]) -> str:
+    """Return a name that the user typed as it stands if it is known, and otherwise as a source's label is read."""
+    return name if name in known else class_name(name) or ""
+
+
+def merge_texts(merges: Mapping[str, str] | Iterable[str] | str) -> tuple[str, ...]:
+    """Return what Python callers may give for --merge as the command line's OLD=NEW."""
+    if isinstance(merges, Mapping):
+        return tuple(f"{old}={new}" for old, new in merges.items())
+    return (merges,) if isinstance(merges, str) else tuple(merges)
+
+
+def parse_merges(texts: Iterable[str], known: Collection[str]) -> dict[str, str]:
+    """Read OLD=NEW. A name may hold an equals sign too, so the sign that counts is the one after a known name."""
+    merges: dict[str, str] = {}
+    for text in texts:
+        signs = [place for place, character in enumerate(text) if character == "="]
+        readings = [(spelt(text[:sign], known), spelt(text[sign + 1 :], known)) for sign in signs]
+        old, new = max(readings, key=lambda pair: (pair[0] in known, pair[1] in known), default=("", ""))
+        if not (old and new):
+            raise FastnoisyError(f"--merge takes OLD=NEW, as in --merge Blouse=Shirt, and not {text!r}.")
+        if merges.setdefault(old, new) != new:
+            raise FastnoisyError(f"--merge puts {old!r} into both {merges[old]!r} and {new!r}. Keep one of them.")
+    return follow_chains(merges)
+
+
+def follow_chains(merges: dict[str, str]) -> dict[str, str]:
+    """Turn a=b and b=c into a=c and b=c."""
+    ends = {}
+    for old, new in merges.items():
+        passed = {old}
+        while new in merges:
+            if new in passed:
+                raise FastnoisyError(f"--merge puts {new!r} into itself. Name the class that is to stay after the =.")
+            passed.add(new)
+            new = merges[new]
+        ends[old] = new
+    return ends

@@ -2,23 +2,15 @@
 
 import itertools
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from fastnoisy.shards.format import DUPLICATES, LEAKS, LEFT_OUT, SPLITS
+from fastnoisy.shards.leaks import Leak
 from fastnoisy.storage.files import read_json_lines, write_json_lines
 from fastnoisy.storage.urls import Place
-
-
-class Leak(NamedTuple):
-    path: str
-    same_as: str
-    left: str
-    """The split."""
-    bridges: bool = False
-    """It left for resembling two groups, and not for resembling val or test."""
 
 
 def report_duplicates(
@@ -44,9 +36,14 @@ def report_duplicates(
 
     write_json_lines(folder / DUPLICATES, groups())
     lines = {line["path"]: {"left": "train"} | line for line in read_json_lines(folder / LEAKS)} if earlier else {}
-    lines |= {leak.path: {"path": leak.path, "same_as": leak.same_as, "left": leak.left} for leak in leaks}
+    lines |= {leak.path: _line(leak) for leak in leaks}
     write_json_lines(folder / LEAKS, (lines[path] for path in sorted(lines)))
     return counts | {f"left_{split}": sum(line["left"] == split for line in lines.values()) for split in SPLITS[:2]}
+
+
+def _line(leak: Leak) -> dict[str, str]:
+    relation = "same_group_as" if leak.cause == "group" else "same_as"
+    return {"path": leak.path, relation: leak.same_as, "left": leak.left}
 
 
 def _describe(row: dict[str, Any], classes: list[str]) -> dict[str, str | None]:

@@ -28,6 +28,33 @@ def find_groups(digests: np.ndarray, fingerprints: np.ndarray, settled: np.ndarr
     return groups[images], firsts[pairs[groups[pairs[:, 0]] != groups[pairs[:, 1]]]]
 
 
+def join_groups(
+    copies: np.ndarray, user_groups: np.ndarray, is_in_split: np.ndarray, settled: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Join the groups of copies with the user's. Return the groups, and the new ids that link two, each with the other.
+
+    A sample in no split links nothing. `settled` has the groups of the first samples, which stay as they are.
+    """
+    has_user_group = is_in_split & (user_groups != NO_GROUP)
+    pairs = np.concatenate([_with_firsts(copies, is_in_split), _with_firsts(user_groups, has_user_group)])
+    pairs = pairs[pairs[:, 0] >= len(settled)]
+    groups = np.concatenate([settled, np.full(len(copies) - len(settled), NO_GROUP)])
+    _spread(groups, pairs)
+    is_new = groups == NO_GROUP
+    roots = _components(len(copies), pairs[is_new[pairs[:, 0]]])
+    least = copies.copy()
+    np.minimum.at(least, roots, copies)
+    groups[is_new] = least[roots[is_new]]
+    return groups, pairs[groups[pairs[:, 0]] != groups[pairs[:, 1]]]
+
+
+def _with_firsts(numbers: np.ndarray, takes_part: np.ndarray) -> np.ndarray:
+    """Pair each id that takes part with the first one that has its number."""
+    ids = np.flatnonzero(takes_part)
+    _, firsts, members = np.unique(numbers[ids], return_index=True, return_inverse=True)
+    return np.stack([ids, ids[firsts][members]], 1)
+
+
 def _spread(groups: np.ndarray, pairs: np.ndarray) -> None:
     """Give each image without a group that of the nearest one along the pairs that has a group."""
     takers, givers = np.concatenate([pairs, pairs[:, ::-1]]).T

@@ -5,13 +5,16 @@ from typing import Any
 
 import numpy as np
 
+from fastnoisy.console import say
 from fastnoisy.shards.dataset import Dataset
 from fastnoisy.shards.format import ABSENT, QUARANTINE, SPLITS
 from fastnoisy.shards.oracle import oracle_labels
+from fastnoisy.shards.sources.listing import Listing
 from fastnoisy.storage.files import read_json_lines
 from fastnoisy.storage.urls import PathLike
 
 _LISTED = 10
+_CLASSES_LISTED = 20
 
 
 def inspect(data: PathLike, *, verify: bool = False) -> dict[str, Any]:
@@ -54,6 +57,23 @@ def inspect(data: PathLike, *, verify: bool = False) -> dict[str, Any]:
         "format_version": dataset.manifest["format_version"],
         "checksums_verified": verify,
     }
+
+
+def say_what_was_read(listing: Listing, report: dict[str, Any]) -> None:
+    """End `shard` with what shows a misreading. `report` is the data set's inspection."""
+    if listing.layout:
+        say(f"Read {listing.layout}.")
+    classes = report["classes"]
+    more = f", and {len(classes) - _CLASSES_LISTED:,} more" if len(classes) > _CLASSES_LISTED else ""
+    say(f"{len(classes):,} classes: {', '.join(map(repr, classes[:_CLASSES_LISTED]))}{more}.")
+    splits = []
+    for name, counts in report["splits"].items():
+        states = [f"{counts[state]:,} {state}" for state in ("verified", "unlabelled", "junk") if counts.get(state)]
+        splits.append(f"{name} {counts['samples']:,}" + (f" ({', '.join(states)})" if states else ""))
+    say(f"Splits: {'; '.join(splits)}.")
+    if listing.unlisted:
+        examples = ", ".join(map(repr, listing.unlisted_examples[:3]))
+        say(f"No row names {listing.unlisted:,} of the source's images, such as {examples}. They are left out.")
 
 
 def _noise(classes: list[str], given: np.ndarray, truth: np.ndarray) -> dict[str, Any] | None:

@@ -122,8 +122,6 @@ def hide_truth(listing: Listing) -> Listing:
 def reveal(listing: Listing, fraction: float, seed: int) -> Listing:
     """Make a stratified share of the oracle labels verified."""
     hidden = np.flatnonzero(listing.oracle >= 0)
-    if not len(hidden):
-        raise FastnoisyError("--verified-fraction reveals hidden true labels. Add --noise or --oracle-column.")
     revealed = stratified(hidden, listing.oracle[hidden], round(fraction * len(hidden)), seed, "verified")
     verified = listing.verified.copy()
     verified[revealed] = listing.oracle[revealed]

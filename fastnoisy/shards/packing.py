@@ -55,6 +55,11 @@ def read_receipt(folder: Place, task: Task) -> Receipt:
     return Receipt(places, fingerprints, *json.loads(content.read()))
 
 
+def receipt_column(receipts: list[Receipt], name: str) -> np.ndarray:
+    """Return one of PLACE_COLUMNS for all the receipts' samples."""
+    return np.concatenate([np.empty(0, np.int64), *(each.places[:, PLACE_COLUMNS.index(name)] for each in receipts)])
+
+
 class HeldOut:
     """The images of val and test, which must stay out of the training shards."""
 
@@ -91,23 +96,38 @@ class Packer:
     """The names of the files that an interrupted job left."""
     held_out: HeldOut | None = None
     threads: int = 1
+    stores: bool = True
+    """If not, this is a survey: it writes a receipt with the usable images' digests and fingerprints, and no tar."""
 
     def __call__(self, task: Task) -> None:
         keys = self.listing.keys.take(task.rows).to_pylist()
         places = self.listing.place[task.rows].tolist()
         stamps = list(map(self.listing.origin.stamp, keys, places))
-        stamp = hashlib.sha256(repr((stamps, self.held_out and self.held_out.stamp)).encode()).hexdigest()
+        stamp = hashlib.sha256(repr((keys, stamps, self.held_out and self.held_out.stamp)).encode()).hexdigest()
         if receipt_name(task) in self.finished:
             old = read_receipt(self.folder, task)
             if old.stamp == stamp and (old.entry is None or task.name in self.finished):
                 return
             (self.folder / receipt_name(task)).unlink()
         with warnings.catch_warnings(action="ignore"):  # Pillow's, about odd metadata
-            receipt = self._pack(task, keys, places, stamp)
+            receipt = (self._pack if self.stores else self._survey)(task, keys, places, stamp)
         with atomic(self.folder / receipt_name(task)) as temporary, temporary.open("wb") as file:
             np.save(file, receipt.places)
             np.save(file, receipt.fingerprints)
             file.write(json.dumps(receipt[2:]).encode())
+
+    def _survey(self, task: Task, keys: list[str], places: list[int], stamp: str) -> Receipt:
+        table = np.zeros((len(keys), len(PLACE_COLUMNS)), np.int64)
+        table[:, PLACE_COLUMNS.index("row")] = task.rows
+        fingerprints = np.empty((len(keys), LENGTH), DTYPE)
+        is_usable = np.zeros(len(keys), bool)
+        wanted = list(zip(keys, places, self.known[task.rows].tolist(), strict=True))
+        for number, checked in enumerate(self._checked(wanted)):
+            if isinstance(checked, _Checked):
+                is_usable[number] = True
+                table[number, PLACE_COLUMNS.index("digest")] = checked.digest
+                fingerprints[number] = checked.fingerprint
+        return Receipt(table[is_usable], fingerprints[is_usable], None, [], [], stamp)
 
     def _pack(self, task: Task, keys: list[str], places: list[int], stamp: str) -> Receipt:
         stored: list[tuple[int, ...]] = []

@@ -4,7 +4,6 @@ import hashlib
 import itertools
 import math
 import os
-import re
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -16,31 +15,27 @@ from fastnoisy.distributed.workers import in_processes, usable_cores
 from fastnoisy.errors import FastnoisyError
 from fastnoisy.randomness import shuffled
 from fastnoisy.settings import ShardSettings, validate
-from fastnoisy.shards.catalogue import NEXT_INDEX, Catalogue
+from fastnoisy.shards import versions
+from fastnoisy.shards.catalogue import Catalogue
+from fastnoisy.shards.class_names import ClassNames, merge_texts
+from fastnoisy.shards.drawn_splits import draw_splits, fractions_of, keep_drawn_splits
+from fastnoisy.shards.folder import check_folder, foreign_names, remove_scrap, start
 from fastnoisy.shards.format import (
-    ABSENT,
-    DUPLICATES,
-    FORMAT,
     FORMAT_VERSION,
-    INDEX,
-    LEAKS,
-    MANIFEST,
-    QUARANTINE,
     SPLITS,
     UNFINISHED,
+    read_manifest,
 )
-from fastnoisy.shards.inspection import inspect
+from fastnoisy.shards.inspection import inspect, say_what_was_read
 from fastnoisy.shards.noise import Noise, hide_truth, parse_noise, reveal
-from fastnoisy.shards.packing import Packer, Task, read_receipt, receipt_name
+from fastnoisy.shards.packing import Packer, Receipt, Task, read_receipt
+from fastnoisy.shards.shaping import shape_labels, with_remembered
 from fastnoisy.shards.sources import read_source
 from fastnoisy.shards.sources.listing import Columns, Listing, check_classes
-from fastnoisy.storage.files import entries, scratch_label, write_text
-from fastnoisy.storage.locks import LOCK, exclusive_for_ranks
-from fastnoisy.storage.ownership import Output, peek, peek_json
+from fastnoisy.shards.sources.questions import question_classes
+from fastnoisy.shards.user_groups import check_groups
+from fastnoisy.storage.locks import exclusive_for_ranks
 from fastnoisy.storage.urls import PathLike, Place, concurrently, locate
-
-_CATALOGUE = (MANIFEST, INDEX, QUARANTINE, DUPLICATES, LEAKS)
-_RECEIPT = re.compile(r"\.(.+\.tar)\.receipt")
 
 
 class _Alone:
@@ -60,7 +55,7 @@ def shard(source: PathLike, data: PathLike, **options: Any) -> dict[str, Any]:
 
     The options are the fields of `fastnoisy.settings.ShardSettings`. Under torchrun, every rank makes this call.
     """
-    settings = validate(ShardSettings, options)
+    settings = validate(ShardSettings, options | {"merge": merge_texts(options.get("merge", ()))})
     source = locate(source)
     folder = locate(data)
     if settings.noise is not None:
@@ -70,8 +65,38 @@ def shard(source: PathLike, data: PathLike, **options: Any) -> dict[str, Any]:
         from fastnoisy.distributed.world import join_world
 
         team = join_world()
-    team.on_main(lambda: _check_folder(folder, settings))
-    workers = settings.workers or usable_cores()
+    team.on_main(lambda: check_folder(folder, settings))
+    listing, settings, remembered = _read(source, folder, settings)
+
+    with exclusive_for_ranks(folder, team.on_main) as check_hold:
+        team.on_main(lambda: check_folder(folder, settings))
+        catalogue = Catalogue(folder, settings, remembered)
+        listing = keep_drawn_splits(catalogue.renumber(listing), catalogue)
+        check_classes(source, listing.classes)
+        listing, receipts = _Job(source, listing, catalogue, team).pack()
+
+        def finish() -> None:
+            check_hold()
+            catalogue.add(source, listing, receipts())
+            remove_scrap(folder, catalogue)
+
+        team.on_main(finish)
+    report = team.on_main(lambda: inspect(folder))
+    say_what_was_read(listing, report)
+    return report
+
+
+def _read(source: Place, folder: Place, settings: ShardSettings) -> tuple[Listing, ShardSettings, dict[str, Any]]:
+    """Read and shape the source, before anything is written. Return also the settings in force, and those to keep."""
+    earlier: dict[str, Any] = {}
+    stored: list[str] = []
+    classes: list[str] = []
+    if settings.append:
+        manifest = read_manifest(folder)
+        earlier = manifest["settings"]
+        stored = manifest["classes"]
+        classes = ClassNames(stored, versions.lineage(folder, None)).in_use
+    settings = with_remembered(settings, earlier)
     columns = Columns(
         settings.label_column,
         settings.true_label_column,
@@ -79,80 +104,97 @@ def shard(source: PathLike, data: PathLike, **options: Any) -> dict[str, Any]:
         settings.path_column,
         settings.image_root,
     )
-    listing = read_source(source, columns, workers)
+    listing = read_source(source, columns, settings.workers or usable_cores())
+    listing, remembered = shape_labels(listing, settings, earlier, classes)
     if not settings.append:
         check_classes(source, listing.classes)
-    listing = listing if settings.noise is None else hide_truth(listing)
-    listing = reveal(listing, settings.verified_fraction, settings.seed) if settings.verified_fraction else listing
+    question_classes(source, listing, [*classes, *stored])
+    if settings.group_column:
+        check_groups(listing, settings.group_column, keep_leaks=settings.keep_leaks)
+    if settings.verified_fraction and settings.noise is None and not (listing.oracle >= 0).any():
+        raise FastnoisyError("--verified-fraction reveals hidden true labels. Add --noise or --oracle-column.")
+    return listing, settings, remembered
 
-    with exclusive_for_ranks(folder, team.on_main) as check_hold:
-        team.on_main(lambda: _check_folder(folder, settings))
-        catalogue = Catalogue(folder, settings)
-        listing = catalogue.renumber(listing)
-        check_classes(source, listing.classes)
+
+class _Job:
+    """The packing of one source. Every rank has one, and they agree."""
+
+    def __init__(self, source: Place, listing: Listing, catalogue: Catalogue, team: Any) -> None:
+        self._catalogue = catalogue
+        self._team = team
+        self._settings = settings = catalogue.settings
+        self._folder = folder = catalogue.folder
         noise = None if settings.noise is None else parse_noise(settings.noise, listing.classes, settings.seed)
-        known = catalogue.digests_of(listing)
-        foreign = set(team.on_main(lambda: list(entries(folder).keys() - _output(folder).owned())))
-        catalogue.name_columns_file(foreign)
-        train, others = _plan_shards(listing, known, settings, catalogue, foreign)
-        plan = _digest_plan(listing, settings, noise, catalogue, train + others)
-        if len(set(team.collect(lambda: plan))) > 1:
+        self._foreign = set(team.on_main(lambda: foreign_names(folder)))
+        catalogue.name_columns_file(self._foreign)
+        self._plan = _digest_plan(listing, settings, noise, catalogue)
+        if len(set(team.collect(lambda: self._plan))) > 1:
             raise FastnoisyError(f"The ranks see different contents in {source}. Put it on shared storage.")
-        packer = Packer(listing, folder, catalogue.max_side, noise, catalogue.rows, known, frozenset())
-        team.on_main(lambda: _refuse_moves(source, packer, catalogue))
-        packer = replace(
-            packer, finished=frozenset(team.on_main(lambda: _start(folder, plan, catalogue, train + others)))
-        )
+        known = catalogue.digests_of(listing)
+        self._packer = Packer(listing, folder, catalogue.max_side, noise, catalogue.rows, known, frozenset())
+        team.on_main(lambda: _refuse_moves(source, self._packer, catalogue))
 
+    def pack(self) -> tuple[Listing, Callable[[], list[Receipt]]]:
+        """Write the shards. Return the listing with its final splits and labels, and what reads the receipts."""
+        settings = self._settings
+        listing = self._packer.listing
+        is_new = self._packer.known == 0
+        if fractions_of(settings):
+            listing = draw_splits(listing, self._catalogue, self._survey(is_new))
+        listing = listing if settings.noise is None else hide_truth(listing)
+        listing = reveal(listing, settings.verified_fraction, settings.seed) if settings.verified_fraction else listing
+
+        # Verified training samples get shards of their own, because methods cycle through them many times in an epoch.
+        in_train, in_val, in_test = ((listing.split == number) & is_new for number in range(len(SPLITS)))
+        is_verified = listing.verified >= 0
+        train = self._deal("train", in_train & ~is_verified, in_train & is_verified)
+        others = self._deal("val", in_val) + self._deal("test", in_test) + self._deal("known", ~is_new)
+        packer = replace(self._start(train + others), listing=listing)
         # Val and test come first, so that their images never enter a training shard.
-        _pack(packer, others, team, workers)
-        receipts = concurrently(lambda task: read_receipt(folder, task), others)
-        held_out = None if settings.keep_leaks else catalogue.held_out(receipts)
-        _pack(replace(packer, held_out=held_out), train, team, workers)
+        self._run(packer, others, "Sharding")
+        receipts = self._receipts(others)
+        held_out = None if settings.keep_leaks else self._catalogue.held_out(receipts)
+        self._run(replace(packer, held_out=held_out), train, "Sharding")
+        return listing, lambda: self._receipts(train) + receipts
 
-        def finish() -> None:
-            check_hold()
-            catalogue.add(source, listing, concurrently(lambda task: read_receipt(folder, task), train) + receipts)
-            _remove_scrap(folder, catalogue)
+    def _survey(self, is_new: np.ndarray) -> list[Receipt]:
+        tasks = self._deal("survey", is_new)
+        self._run(replace(self._start(tasks), stores=False), tasks, "Finding copies")
+        return self._receipts(tasks)
 
-        team.on_main(finish)
-    return team.on_main(lambda: inspect(folder))
+    def _deal(self, prefix: str, *chosen: np.ndarray) -> list[Task]:
+        """Deal each choice of rows into shards, shuffled, so that a sequential reader also sees mixed classes."""
+        parts = []
+        for is_chosen in filter(np.any, chosen):
+            rows = shuffled(np.flatnonzero(is_chosen), self._settings.seed, "shards")
+            parts += np.array_split(rows, math.ceil(len(rows) / self._settings.samples_per_shard))
+        names = (f"{prefix}-{number:06d}.tar" for number in itertools.count(self._catalogue.next_number(prefix)))
+        free = (name for name in names if name not in self._foreign)
+        return [Task(next(free), rows) for rows in parts]
 
+    def _start(self, tasks: list[Task]) -> Packer:
+        present = self._team.on_main(lambda: start(self._folder, self._plan, self._catalogue, tasks))
+        return replace(self._packer, finished=frozenset(present))
 
-def _output(folder: Place) -> Output:
-    return Output(folder, "shard", _recognise)
+    def _run(self, packer: Packer, tasks: list[Task], description: str) -> None:
+        team = self._team
+        own = tasks[team.rank :: team.size]
+        workers = self._settings.workers or usable_cores()
+        processes = workers if len(own) >= 2 * workers else 1  # a few shards would leave cores idle
 
+        def work() -> None:
+            if not (self._folder / UNFINISHED).is_file():
+                raise FastnoisyError(f"Rank {team.rank} cannot see {self._folder}. Put DATA on shared storage.")
+            with progress_bar() as bar:
+                job = bar.add_task(description, total=sum(len(task.rows) for task in own), note="")
+                done = in_processes(replace(packer, threads=workers // processes), own, processes)
+                for task, _ in zip(own, done, strict=True):
+                    bar.advance(job, len(task.rows))
 
-def _recognise(folder: Place) -> list[str]:
-    """Name the files of a data set, or of an interrupted job, that has no record of them."""
-    names = []
-    if (manifest := peek_json(folder / MANIFEST)).get("format") == FORMAT:
-        names += [*_CATALOGUE, *_listed_files(manifest)]
-    if re.fullmatch(rb"[0-9a-f]{64}", peek(folder / UNFINISHED)):
-        receipts = filter(None, map(_RECEIPT.fullmatch, entries(folder)))
-        names += [UNFINISHED, *(name for receipt in receipts for name in receipt.group(0, 1))]
-    return names
+        team.collect(work)
 
-
-def _listed_files(manifest: dict[str, Any]) -> list[str]:
-    index = [manifest["index"]] if "index" in manifest else []
-    return [entry["name"] for entry in (*index, *manifest["shards"], *manifest.get("columns", []))]
-
-
-def _check_folder(folder: Place, settings: ShardSettings) -> None:
-    if folder.is_file():
-        raise FastnoisyError(f"{folder} is a file. Name a new or empty folder for the data set.")
-    present = entries(folder)
-    if settings.append and MANIFEST not in present:
-        raise FastnoisyError(f"There is no data set at {folder} to append to. Leave out --append.")
-    if settings.append:
-        return
-    if MANIFEST in present:
-        raise FastnoisyError(f"{folder} already holds a data set. Choose another folder, or add to it with --append.")
-    harmless = {LOCK, "lost+found", _output(folder).record.name}
-    others = [name for name in present.keys() - harmless if scratch_label(name) is None]
-    if UNFINISHED not in present and others:
-        raise FastnoisyError(f"{folder} is not empty (it has {min(others)}). Name a new or empty folder.")
+    def _receipts(self, tasks: list[Task]) -> list[Receipt]:
+        return concurrently(lambda task: read_receipt(self._folder, task), tasks)
 
 
 def _refuse_moves(source: Place, packer: Packer, catalogue: Catalogue) -> None:
@@ -169,89 +211,12 @@ def _refuse_moves(source: Place, packer: Packer, catalogue: Catalogue) -> None:
             )
 
 
-def _digest_plan(
-    listing: Listing, settings: ShardSettings, noise: Noise | None, catalogue: Catalogue, tasks: list[Task]
-) -> str:
-    """Return a digest of all that decides the shards' contents, other than the images."""
-    job = (
-        FORMAT_VERSION,
-        replace(settings, workers=None),
-        listing.classes,
-        catalogue.manifest,
-        [task.name for task in tasks],
-    )
+def _digest_plan(listing: Listing, settings: ShardSettings, noise: Noise | None, catalogue: Catalogue) -> str:
+    """Return a digest of all that decides the shards' contents, other than the images and a task's rows."""
+    job = (FORMAT_VERSION, replace(settings, workers=None), listing.classes, catalogue.manifest)
     digest = hashlib.sha256(repr(job).encode())
     matrix = np.empty(0) if noise is None or noise.matrix is None else noise.matrix
     for array in (listing.place, listing.split, listing.given, listing.verified, listing.oracle, matrix):
         digest.update(np.ascontiguousarray(array).data)
     digest.update(listing.keys.buffers()[2])
     return digest.hexdigest()
-
-
-def _start(folder: Place, plan: str, catalogue: Catalogue, tasks: list[Task]) -> list[str]:
-    """Mark the folder as unfinished, and return the names in it. Only the same job's finished shards are left."""
-    output = _output(folder)
-    marker = folder / UNFINISHED
-    output.sweep()
-    if peek(marker) != plan.encode():
-        _remove_scrap(folder, catalogue, UNFINISHED)
-    output.claim(
-        [
-            *_CATALOGUE,
-            NEXT_INDEX,
-            UNFINISHED,
-            catalogue.columns_name,
-            *(task.name for task in tasks),
-            *map(receipt_name, tasks),
-        ]
-    )
-    write_text(marker, plan)
-    return list(entries(folder))
-
-
-def _remove_scrap(folder: Place, catalogue: Catalogue, *spared: str) -> None:
-    """Remove what `shard` has written and the data set does not need."""
-    output = _output(folder)
-    manifest = catalogue.manifest
-    kept = {*_CATALOGUE, *spared, *_listed_files(manifest)}
-    output.remove(output.owned() - kept)
-
-
-def _plan_shards(
-    listing: Listing, known: np.ndarray, settings: ShardSettings, catalogue: Catalogue, foreign: set[str]
-) -> tuple[list[Task], list[Task]]:
-    """Deal the rows into shards, shuffled, so that a sequential reader also sees mixed classes. Return train's first.
-
-    Verified training samples get shards of their own, because methods cycle through them many times in an epoch.
-    A name that a `foreign` file has is passed over.
-    """
-
-    def deal(prefix: str, *groups: np.ndarray) -> list[Task]:
-        parts = []
-        for chosen in filter(np.any, groups):
-            rows = shuffled(np.flatnonzero(chosen), settings.seed, "shards")
-            parts += np.array_split(rows, math.ceil(len(rows) / settings.samples_per_shard))
-        names = (f"{prefix}-{number:06d}.tar" for number in itertools.count(catalogue.next_number(prefix)))
-        free = (name for name in names if name not in foreign)
-        return [Task(next(free), rows) for rows in parts]
-
-    train, val, test = ((listing.split == number) & (known == 0) for number in range(len(SPLITS)))
-    is_verified = listing.verified != ABSENT
-    others = deal("val", val) + deal("test", test) + deal("known", known != 0)
-    return deal("train", train & ~is_verified, train & is_verified), others
-
-
-def _pack(packer: Packer, tasks: list[Task], team: Any, workers: int) -> None:
-    own = tasks[team.rank :: team.size]
-    processes = workers if len(own) >= 2 * workers else 1  # a few shards would leave cores idle
-
-    def work() -> None:
-        if not (packer.folder / UNFINISHED).is_file():
-            raise FastnoisyError(f"Rank {team.rank} cannot see {packer.folder}. Put DATA on shared storage.")
-        with progress_bar() as bar:
-            job = bar.add_task("Sharding", total=sum(len(task.rows) for task in own), note="")
-            done = in_processes(replace(packer, threads=workers // processes), own, processes)
-            for task, _ in zip(own, done, strict=True):
-                bar.advance(job, len(task.rows))
-
-    team.collect(work)

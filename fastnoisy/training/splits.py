@@ -13,12 +13,10 @@ from fastnoisy.settings import Settings
 from fastnoisy.shards.dataset import Dataset
 from fastnoisy.shards.format import ABSENT, TRAIN
 from fastnoisy.shards.labels import Labels
-from fastnoisy.shards.sides import draw_groups
+from fastnoisy.shards.sides import LARGEST_GROUP_SHARE, draw_balanced, draw_groups
 
 _MOST_HELD_OUT = 5000
 _FEWEST_VERIFIED_HELD_OUT = 20
-_LARGEST_GROUP_SHARE = 0.25
-"""Of the held-out val. One image with more copies, such as a web site's placeholder, would decide the score."""
 _LAST_FORMAT_BY_ID = 2
 """Of runs and of data sets alike."""
 
@@ -67,17 +65,14 @@ def choose_splits(dataset: Dataset, settings: Settings, run_version: int | None 
     groups = dataset.groups
     # The index's own labels and class numbers, which no label version changes.
     labels = Labels(dataset.column("given"), dataset.column("verified"))
-    classes = len(dataset.manifest["classes"])
     arrivals = _arrivals(dataset)
     if held_out:
-        came_labelled = labels.best() != ABSENT
-        drawn = _draw_val([ids[came_labelled[ids]] for ids in arrivals], groups, labels, classes, settings.seed)
+        drawn = _draw_val(dataset, arrivals, labels, settings.seed)
         val = np.intersect1d(drawn, dataset.labelled("train"), assume_unique=True)
         train, *arrivals = (ids[~np.isin(groups[ids], groups[drawn])] for ids in (train, *arrivals))
     if settings.train_fraction < 1:
-        strata = _strata(labels, classes)
-        share = settings.train_fraction
-        kept = [draw_groups(groups[ids], strata[ids], share, settings.seed, "fraction") for ids in arrivals]
+        strata = _strata(labels, len(dataset.manifest["classes"]))
+        kept = [_draw_share(dataset, ids, strata[ids], settings) for ids in arrivals]
         train = train[np.isin(groups[train], np.concatenate(kept))]
     if not (len(train) and len(val)):
         raise FastnoisyError(
@@ -97,24 +92,49 @@ def _arrivals(dataset: Dataset) -> list[np.ndarray]:
     return np.split(ids, np.flatnonzero(np.diff(calls)) + 1)
 
 
-def _draw_val(arrivals: list[np.ndarray], groups: np.ndarray, labels: Labels, classes: int, seed: int) -> np.ndarray:
+def _draw_share(dataset: Dataset, ids: np.ndarray, strata: np.ndarray, settings: Settings) -> np.ndarray:
+    groups = dataset.groups[ids]
+    if not dataset.has_user_groups:
+        return draw_groups(groups, strata, settings.train_fraction, settings.seed, "fraction")
+    count = settings.train_fraction * len(ids)
+    return draw_balanced(groups, strata, count, np.ones(len(ids), bool), settings.seed, "fraction")
+
+
+def _draw_val(dataset: Dataset, arrivals: list[np.ndarray], labels: Labels, seed: int) -> np.ndarray:
     """An append adds to val, from its own new groups, only where val has less than half of what the data now merits."""
     val = np.empty(0, np.int64)
+    groups = dataset.groups
     best = labels.best()
     is_verified = labels.verified != ABSENT
     samples = verified = 0
-    for ids in arrivals:
+    for arrived in arrivals:
+        ids = arrived[best[arrived] != ABSENT]
         samples += len(ids)
         verified += int(is_verified[ids].sum())
-        wants_verified, wanted = _val_size(samples, verified, classes)
+        wants_verified, wanted = _val_size(samples, verified, len(dataset.manifest["classes"]))
         pool, present = (part[is_verified[part] == wants_verified] for part in (ids, val))
         if len(pool) and len(present) < wanted / 2:
             count = min(wanted - len(present), _val_size(len(ids), int(is_verified[ids].sum()), 0)[1])
-            _, members, sizes = np.unique(groups[pool], return_inverse=True, return_counts=True)
-            pool = pool[sizes[members] <= max(_LARGEST_GROUP_SHARE * count, np.median(sizes))]
-            drawn = draw_groups(groups[pool], best[pool], count / len(pool), seed, "val")
+            if dataset.has_user_groups:
+                drawn = _draw_user_groups(groups[pool], best[pool], count, groups[arrived], seed)
+            else:
+                _, members, sizes = np.unique(groups[pool], return_inverse=True, return_counts=True)
+                pool = pool[sizes[members] <= max(LARGEST_GROUP_SHARE * count, np.median(sizes))]
+                drawn = draw_groups(groups[pool], best[pool], count / len(pool), seed, "val")
             val = np.concatenate([val, pool[np.isin(groups[pool], drawn)]])
     return val
+
+
+def _draw_user_groups(
+    groups: np.ndarray, classes: np.ndarray, count: int, arrived: np.ndarray, seed: int
+) -> np.ndarray:
+    """Draw about `count` samples' groups. Their other samples leave train too, which should cost a tenth at most."""
+    affordable = len(groups) * len(arrived) / np.isin(arrived, groups).sum() / 10
+    drawn = draw_balanced(groups, classes, min(count, affordable), np.ones(len(groups), bool), seed, "val")
+    if len(drawn):
+        return drawn
+    numbers, sizes = np.unique(groups, return_counts=True)
+    return numbers[[sizes.argmin()]]  # every group is far larger than val should be
 
 
 def _val_size(samples: int, verified: int, classes: int) -> tuple[bool, int]:
