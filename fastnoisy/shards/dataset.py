@@ -200,10 +200,10 @@ class Dataset:
             raise unknown("split", name, SPLITS)
         return np.flatnonzero(self._split == SPLITS.index(name))
 
-    def labelled(self, split: str) -> np.ndarray:
+    def labelled(self, split: str, *, with_unlabelled: bool = False) -> np.ndarray:
         """Return the ids of a split's samples that have a class."""
         ids = self.split(split)
-        return ids[~(self.labels.unlabelled | self.labels.junk)[ids]]
+        return ids[~self.labels.junk[ids] & (with_unlabelled | ~self.labels.unlabelled[ids])]
 
     def keys(self, ids: Sequence[int] | np.ndarray | None = None) -> list[str]:
         """Return each sample's path in the source."""

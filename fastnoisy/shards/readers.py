@@ -63,6 +63,10 @@ class RemoteReader:
         self._queue: list[int] = []
         self._downloads: list[Future] = []
 
+    def __reduce__(self) -> tuple[type, tuple]:
+        """A DataLoader's spawned worker starts with threads and downloads of its own."""
+        return RemoteReader, (self._folder, self._shards)
+
     def open(self, entry: dict[str, Any]) -> BinaryIO:
         """Return a whole file, checked. It stays readable if another rank then takes it out of the cache."""
         while True:

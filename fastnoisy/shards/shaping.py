@@ -109,6 +109,10 @@ def _without_small_classes(listing: Listing, least: int, classes: list[str]) -> 
         for name, count in zip(listing.classes, counts, strict=True)
         if count < least and name not in established
     }
+    if len(established.union(listing.classes) - small.keys()) < 2 <= len(listing.classes):
+        raise FastnoisyError(
+            f"A data set needs 2 classes, and --min-class-size {least} leaves fewer. Lower it to {sorted(counts)[-2]}."
+        )
     if small:
         names = ", ".join(map(repr, list(small)[:_SHOWN])) + (", ..." if len(small) > _SHOWN else "")
         say(
