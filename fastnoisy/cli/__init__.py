@@ -10,7 +10,21 @@ from collections.abc import Callable
 import tyro
 
 import fastnoisy
-from fastnoisy.cli import audit, compare, demo, doctor, embed, eval, export, inspect, predict, relabel, shard, train
+from fastnoisy.cli import (
+    audit,
+    classes,
+    compare,
+    demo,
+    doctor,
+    embed,
+    eval,
+    export,
+    inspect,
+    predict,
+    relabel,
+    shard,
+    train,
+)
 from fastnoisy.errors import FastnoisyError, PreemptedError
 
 
@@ -25,6 +39,7 @@ def _commands(arguments: list[str]) -> dict[str, Callable[..., None]]:
         "embed": embed.embed,
         "audit": audit.audit,
         "relabel": relabel.relabel,
+        "classes": classes.classes,
         "compare": compare.compare,
         "export": export.export,
         "doctor": doctor.doctor,
@@ -41,7 +56,7 @@ def _fail(message: str, status: int = 1) -> None:
 
 
 def main(arguments: list[str] | None = None) -> None:
-    arguments = sys.argv[1:] if arguments is None else arguments
+    arguments = classes.join_repeated_lists(sys.argv[1:] if arguments is None else arguments)
     if isinstance(sys.stdout, io.TextIOWrapper):  # a class name must not crash the output in an ASCII locale
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
