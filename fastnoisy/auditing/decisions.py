@@ -1,20 +1,26 @@
 """Reading a reviewer's decisions from a table or from Label Studio, and telling them from other tables of labels."""
 
+import hashlib
 import json
 import re
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from fastnoisy.auditing import label_studio
 from fastnoisy.errors import FastnoisyError
+from fastnoisy.shards import versions
 from fastnoisy.shards.dataset import Dataset
-from fastnoisy.shards.format import digest_of
+from fastnoisy.shards.format import ABSENT, digest_of
+from fastnoisy.shards.sources.listing import key_of
+from fastnoisy.storage.csv_writing import from_text
 from fastnoisy.storage.table_reading import open_text, read_records
 from fastnoisy.storage.urls import Place
 
 NOTHING_APPLIED = "Nothing was applied."
-ASK_FOR_ACTIONS = "To apply rows that you have checked, write accept, relabel or drop in an `action` column."
+ASK_FOR_ACTIONS = "To apply rows that you have checked, write accept, relabel, junk or drop in an `action` column."
 _TELLTALE_COLUMNS = {
     "given_label_used": "predictions",
     "probability": "predictions",
@@ -52,7 +58,36 @@ class Decision(NamedTuple):
 
 def image_ids(dataset: Dataset, ids: np.ndarray) -> list[str]:
     """Return what ties a decision to the image that the reviewer saw. Paths such as 0001.jpg recur among data sets."""
-    return [f"x{digest_of(encoded.data):016x}" for encoded in dataset.read_many(ids.tolist())]
+    if dataset.manifest["format_version"] > 1:
+        digests = dataset.digests[ids].tolist()
+    else:  # its index has none, and computing them all would read every image
+        digests = [digest_of(encoded.data) for encoded in dataset.read_many(ids.tolist())]
+    return [f"x{digest:016x}" for digest in digests]
+
+
+def identity_of(dataset: Dataset, samples: int) -> str:
+    """Return a digest of the shards that hold the first `samples` ids. No label version or append changes it."""
+    shards = dataset.manifest["shards"][: int(dataset.shard[:samples].max()) + 1]
+    return hashlib.sha256(" ".join(shard["sha256"] for shard in shards).encode()).hexdigest()[:16]
+
+
+def applied_times(dataset: Dataset) -> np.ndarray:
+    """Return when the decisions in any label version were made, undone ones too. A page offers those no more."""
+    history = versions.read_history(dataset.folder)
+    tables = (versions.read_decisions(dataset.folder, version) for version in history["versions"])
+    times = [table["decided"].unique().to_numpy() for table in tables if "decided" in table.column_names]
+    return np.unique(np.concatenate([np.empty(0, np.int64), *times]))
+
+
+def find_samples(dataset: Dataset, paths: list[str], *, as_stored: bool = False) -> np.ndarray:
+    """Return each path's id, or ABSENT. Unless it is `as_stored`, a path may be escaped, or from Windows."""
+    keys = dataset.table("key")["key"][: len(dataset)]
+    ids = np.full(len(paths), ABSENT, np.int64)
+    for spell in [str] if as_stored else [from_text, str, key_of]:
+        if len(missing := np.flatnonzero(ids == ABSENT)):
+            wanted = pa.array([spell(paths[row]) for row in missing], pa.large_string())
+            ids[missing] = pc.index_in(wanted, keys).fill_null(ABSENT).to_numpy()
+    return ids
 
 
 def read_decisions(file: Place) -> list[Decision]:

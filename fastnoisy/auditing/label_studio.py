@@ -9,7 +9,8 @@ from fastnoisy.errors import FastnoisyError
 from fastnoisy.storage.ownership import peek
 from fastnoisy.storage.urls import Place
 
-_DROP = "drop"
+_ACTIONS = ("drop", "junk")
+"""If both are ticked, the first holds."""
 _CONFIG_START = (
     '<View>\n  <Image name="image" value="$image"/>\n  <Text name="given" value="Given label: $given_label"/>\n'
 )
@@ -32,18 +33,21 @@ def is_tasks(path: Place) -> bool:
 
 def labelling_config(classes: list[str]) -> str:
     choices = "".join(f"    <Choice value={quoteattr(name)}/>\n" for name in classes)
+    actions = "".join(f'<Choice value="{action}"/>' for action in _ACTIONS)
     return (
         f'{_CONFIG_START}  <Choices name="label" toName="image" choice="single">\n{choices}  </Choices>\n'
-        f'  <Choices name="action" toName="image" choice="multiple"><Choice value="{_DROP}"/></Choices>\n</View>\n'
+        f'  <Choices name="action" toName="image" choice="multiple">{actions}</Choices>\n</View>\n'
     )
 
 
-def task(suspect: dict[str, Any]) -> dict[str, Any]:
+def task(suspect: dict[str, Any], image: str) -> dict[str, Any]:
     """The suggestion is a prediction. It becomes a decision only when someone submits it."""
-    result = {"from_name": "label", "to_name": "image", "type": "choices", "value": {"choices": [suspect["suggested"]]}}
+    field, choice = ("action", "junk") if "junk" in suspect["kinds"] else ("label", suspect["suggested"])
+    result = {"from_name": field, "to_name": "image", "type": "choices", "value": {"choices": [choice]}}
+    data = {"image": image, "path": suspect["path"], "image_id": suspect["image_id"]}
     return {
-        "data": {name: suspect[name] for name in ("image", "path", "image_id")} | {"given_label": suspect["given"]},
-        "predictions": [{"model_version": "fastnoisy", "score": suspect["probability"], "result": [result]}],
+        "data": data | {"given_label": suspect["given"] or ""},
+        "predictions": [{"model_version": "fastnoisy", "score": suspect["error"], "result": [result]}],
     }
 
 
@@ -55,8 +59,8 @@ def decisions(tasks: Any, source: object) -> Iterator[tuple[str, str, str, str, 
                 where = f"task {number}"
                 path = str(entry.get("data", entry)["path"])
                 image_id = str(entry.get("data", entry).get("image_id") or "")
-                if _DROP in answers.get("action", ()):
-                    yield where, path, _DROP, "", image_id
+                if ticked := [action for action in _ACTIONS if action in answers.get("action", ())]:
+                    yield where, path, ticked[0], "", image_id
                 else:
                     yield from ((where, path, "relabel", str(label), image_id) for label in answers.get("label", ()))
     except (AttributeError, KeyError, TypeError):

@@ -1,5 +1,7 @@
 """Which files in OUT are an audit's."""
 
+import re
+
 from fastnoisy.auditing import label_studio
 from fastnoisy.reports.pages import is_page
 from fastnoisy.storage.files import local_copy, sha256
@@ -7,9 +9,25 @@ from fastnoisy.storage.ownership import Output, peek, peek_json
 from fastnoisy.storage.urls import Place
 
 SUMMARY = "audit.json"
-FILES = ("issues.csv", "near_duplicates.csv", "report.html", "label_studio.json", "label_studio.xml", SUMMARY)
+FINDINGS = "findings.parquet"
+SKETCHES = "sketches.npy"
+DECISIONS = "review.sqlite"
+"""The review server's. No audit touches it."""
+FILES = (
+    "issues.csv",
+    "near_duplicates.csv",
+    "report.html",
+    "label_studio.json",
+    "label_studio.xml",
+    FINDINGS,
+    SKETCHES,
+    SUMMARY,
+)
+CHECKSUMS = {"issues.csv": "issues_sha256", FINDINGS: "findings_sha256", SKETCHES: "sketches_sha256"}
+"""The summary's fields by which these files are known, where a copy of the folder has left the hidden record behind."""
 _SUMMARY_FIELDS = {"samples", "flagged", "noise_rate", "near_duplicates", "label_version", "issues_sha256"}
-_PAIRS_HEADER = b"path,label,other_path,other_label,similarity\n"
+_ONLY_PAIRS_HEADER = re.compile(rb"path,label,other_path,other_label,similarity[a-z_,]*\n")
+"""With rows, the table could hold edits."""
 
 
 def audit_output(folder: Place) -> Output:
@@ -31,12 +49,13 @@ def _recognise(folder: Place) -> list[str]:
         return []
     marks = {
         SUMMARY: True,
-        "near_duplicates.csv": peek(folder / "near_duplicates.csv") == _PAIRS_HEADER,  # rows could hold edits
+        "near_duplicates.csv": bool(_ONLY_PAIRS_HEADER.fullmatch(peek(folder / "near_duplicates.csv"))),
         "report.html": is_page(folder / "report.html", "Label audit"),
         "label_studio.json": label_studio.is_tasks(folder / "label_studio.json"),
         "label_studio.xml": label_studio.is_config(folder / "label_studio.xml"),
     }
-    if peek(folder / "issues.csv"):
-        with local_copy(folder / "issues.csv") as local:
-            marks["issues.csv"] = sha256(local) == summary["issues_sha256"]
+    for name, field in CHECKSUMS.items():
+        if field in summary and peek(folder / name):
+            with local_copy(folder / name) as local:
+                marks[name] = sha256(local) == summary[field]
     return [name for name, is_marked in marks.items() if is_marked]

@@ -32,7 +32,7 @@ def relabel(
 
 
 def print_versions(history: dict[str, Any]) -> None:
-    columns = ["version", "parent", "time", "source", "accepted", "relabelled", "dropped"]
-    original = [0, None, None, "the original labels", None, None, None]
-    print_table(columns, [original, *([version[name] for name in columns] for version in history["versions"])])
+    columns = ["version", "parent", "time", "source", "accepted", "relabelled", "junk", "dropped"]
+    original = {"version": 0, "source": "the original labels"}
+    print_table(columns, ([version.get(name) for name in columns] for version in [original, *history["versions"]]))
     print_line(f"Version {history['current']} is current.")

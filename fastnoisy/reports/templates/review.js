@@ -1,116 +1,167 @@
-// The review of an audit's suspects. Decisions outlast a reload in the browser's storage, and leave it as a CSV file.
-const cards = [...document.querySelectorAll("#suspects .card")];
-const other = document.getElementById("other");
-const undoable = [];
-let decisions = new Map(), current = 0, isSaved = true, isStored = true;
-try {
-  decisions = new Map(JSON.parse(localStorage.getItem(STORAGE_KEY)));
-} catch {
-  isStored = false;
+// What the reviewer can do. `store` is the server or the browser, and the page shows only what the store has confirmed.
+
+const POLL_MS = 1000; // while the server refits
+const grid = new Grid(byId("cards"));
+const filters = new Filters(byId("filters"));
+const viewer = new Viewer(byId("viewer"));
+const picker = new Picker(byId("picker"), (name) => enqueue(() => decide((item) => labelAs(item, name))));
+let page = null;
+let turn = Promise.resolve();
+let waiting = 0;
+
+/** Run tasks one after another, so that a key that is pressed early still acts on the card that it was meant for. */
+function enqueue(task) {
+  waiting += 1;
+  document.body.ariaBusy = "true";
+  turn = turn
+    .then(task)
+    .catch((error) => {
+      viewer.close(); // it would hide the message
+      tell(error.message, true);
+    })
+    .finally(() => {
+      waiting -= 1;
+      document.body.ariaBusy = String(waiting > 0);
+    });
 }
 
-function paint(number) {
-  const [action, label] = decisions.get(PATHS[number]) ?? ["", ""];
-  cards[number].dataset.action = action;
-  cards[number].querySelector(".verdict").textContent = { accept: "Accepted", relabel: `Now ${label}`, drop: "Dropped" }[action] ?? "";
+function enable(command, isEnabled) {
+  for (const button of document.querySelectorAll(`[data-command=${command}]`)) button.disabled = !isEnabled;
 }
 
-function count() {
-  document.getElementById("progress").textContent = `${decisions.size} decided`;
+async function loadPage() {
+  page = await store.list(filters.view());
+  grid.show(page.items, filters.queue);
+  const shown = `${count(page.offset + 1)} to ${count(page.offset + page.items.length)} of ${count(page.total)}`;
+  const leftOut = ` This file leaves out ${count(page.left_out ?? 0)} of the queue, which “fastnoisy review” shows.`;
+  byId("range").textContent = `${page.items.length ? shown : "No photos here"}.${page.left_out ? leftOut : ""}`;
+  enable("previous", page.previous !== null);
+  enable("next", page.next !== null);
+  await refresh();
 }
 
-function go(number, scroll = true) {
-  if (!cards.length) return;
-  cards[current].classList.remove("current");
-  current = Math.max(0, Math.min(number, cards.length - 1));
-  cards[current].classList.add("current");
-  if (scroll) cards[current].scrollIntoView({ block: "nearest" });
+/** Bring the cards and the counts up to date, with other tabs' and people's decisions too. */
+async function refresh() {
+  const status = await store.status(grid.items);
+  grid.repaint(status.items);
+  picker.newClasses = status.new_classes;
+  for (const tab of byId("queues").children) tab.lastChild.textContent = count(status.counts[tab.dataset.queue]);
+  byId("suspects").textContent = count(status.counts.suspects);
+  byId("reviewed").textContent = count(status.reviewed);
+  byId("noise-left").textContent = percent(status.noise_left);
+  byId("progress").textContent = `${count(status.counts.decided)} decided`;
+  enable("undo", status.can_undo);
+  byId("estimate").textContent = filters.queue === "random" ? await estimate() : "";
+  if (status.warning) tell(status.warning, true);
+  else if (status.audit !== AUDIT) tell("There is a newer audit. Reload the page to see it.", true);
+  return status;
 }
 
-function record(number, decision) {
-  // The image and the time let `fastnoisy relabel` tell another data set's decisions, and outdated ones.
-  if (decision) decisions.set(PATHS[number], [decision[0], decision[1], IMAGE_IDS[number], `t${Date.now()}`]);
-  else decisions.delete(PATHS[number]);
-  isSaved = false;
-  try {
-    localStorage.setItem(STORAGE_KEY, JSON.stringify([...decisions]));
-  } catch {
-    isStored = false;
+async function estimate() {
+  const everything = { queue: "random", state: "any", least: 0, most: 1, cursor: 0, size: 500 };
+  return describeEstimate((await store.list(everything)).items);
+}
+
+async function openView(view) {
+  filters.open(view);
+  tell("");
+  await loadPage();
+}
+
+async function turnPage(cursor) {
+  if (cursor === null || viewer.isOpen) return;
+  filters.cursor = cursor;
+  tell("");
+  await loadPage();
+  byId("review").scrollIntoView();
+}
+
+/** Return the places of the cards to decide on. If none of them can be seen, show one, and return nothing. */
+function targets() {
+  const selected = viewer.isOpen ? [] : grid.selected();
+  const places = selected.length || grid.current === null ? selected : [grid.current];
+  if (!places.length) {
+    tell("Click a photo first.");
+  } else if (!viewer.isOpen && !places.some((place) => grid.isOnScreen(place))) {
+    grid.reveal(places[0]);
+    tell("Nothing was decided, since the photo was out of sight. Here it is.");
+    return [];
   }
-  paint(number);
-  count();
+  return places;
 }
 
-function decide(label) {
-  if (!cards.length) return;
-  undoable.push([current, decisions.get(PATHS[current])]);
-  record(current, label === null ? ["drop", ""] : [label === GIVEN[current] ? "accept" : "relabel", label]);
-  go(current + 1);
+function labelAs(item, label) {
+  if (label === null) return null;
+  if (label === item.given) return { action: "accept", label };
+  return { action: CLASSES.includes(label) ? "relabel" : "new_class", label };
 }
 
-function undo() {
-  if (!undoable.length) return;
-  const [number, before] = undoable.pop();
-  record(number, before);
-  go(number);
+function suggestionFor(item) {
+  return item.kinds.includes("junk") ? { action: "junk", label: "" } : labelAs(item, item.suggested);
+}
+
+/** `choose` returns the action and the label for a sample, or null if it does not apply to it. All is one step. */
+async function decide(choose, places = targets(), movesOn = true) {
+  if (!places.length) return;
+  const chosen = places.map((place) => ({ item: grid.items[place], ...choose(grid.items[place]) }));
+  const changes = chosen.filter(({ action }) => action !== undefined);
+  if (!changes.length) return tell("That does not apply here.");
+  const { conflicts } = await store.decide(changes);
+  const passedOver = places.length - changes.length;
+  const bulk = places.length > 1 ? `Done for ${photos(changes.length)}.` : "";
+  tell(passedOver ? `${bulk} It does not apply to the other ${count(passedOver)}.` : bulk);
+  if (conflicts) tell(`Left as they are: ${photos(conflicts)} that another tab or person has just decided on.`, true);
+  grid.select(places, false);
+  await refresh();
+  if (movesOn && !conflicts) grid.moveBeyond(places.at(-1));
+  if (viewer.isOpen) await viewer.show(grid.items[grid.current]);
+}
+
+async function undo() {
+  const { paths } = await store.undo();
+  if (!paths.length) return tell("There is nothing to undo.");
+  tell(`Undone: your last step, on ${paths.length > 1 ? photos(paths.length) : paths[0]}.`);
+  const placeOfFirst = () => grid.items.findIndex(({ path }) => paths.includes(path));
+  await (placeOfFirst() < 0 ? loadPage() : refresh());
+  grid.moveTo(placeOfFirst() < 0 ? null : placeOfFirst());
+  if (viewer.isOpen) await viewer.show(grid.items[grid.current]);
+}
+
+async function apply() {
+  await store.apply();
+  tell("Writing a label version, and auditing again…");
+  let status;
+  do {
+    await new Promise((resolve) => setTimeout(resolve, POLL_MS));
+    status = await store.status([]);
+  } while (status.is_applying);
+  if (status.audit === AUDIT) {
+    tell(status.outcome);
+    return refresh(); // which tells of a failure
+  }
+  filters.cursor = 0;
+  filters.view();
+  sessionStorage.setItem("outcome", status.outcome);
+  location.reload();
+  await new Promise(() => {}); // keys that were pressed meanwhile were meant for cards that are gone
 }
 
 function save() {
-  // An apostrophe keeps a spreadsheet from running a cell as a formula. `fastnoisy relabel` takes it off again.
-  const cell = (text) => `"${(/^'*\s*[=+\-@\t\r]/.test(text) ? "'" + text : text).replaceAll('"', '""')}"`;
-  const lines = [...decisions].map(([path, decision]) => [path, ...decision].map(cell).join(",") + "\n");
-  const link = document.createElement("a");
-  link.href = URL.createObjectURL(new Blob(["\ufeffpath,action,label,image_id,decided\n", ...lines], { type: "text/csv" }));
-  link.download = "decisions.csv";
-  link.click();
-  isSaved = true;
+  const saved = store.save();
+  tell(saved ? `Saved ${count(saved)} decisions. Run: fastnoisy relabel DATA decisions.csv` : "There is nothing to save.");
 }
 
-const columns = () => getComputedStyle(document.getElementById("suspects")).gridTemplateColumns.split(" ").length;
-const keys = new Map(Object.entries({
-  a: () => decide(GIVEN[current]),
-  r: () => decide(SUGGESTED[current]),
-  d: () => decide(null),
-  l: () => other.focus(),
-  u: undo,
-  s: save,
-  arrowright: () => go(current + 1),
-  arrowleft: () => go(current - 1),
-  arrowdown: () => go(current + columns()),
-  arrowup: () => go(current - columns()),
-}));
-
-function chooseOther() {
-  const typed = other.value.trim().toLowerCase();
-  const fitting = CLASSES.includes(other.value) ? [other.value] : CLASSES.filter((name) => name.toLowerCase() === typed);
-  if (!fitting.length && typed) fitting.push(...CLASSES.filter((name) => name.toLowerCase().startsWith(typed)));
-  if (fitting.length !== 1) {
-    other.setCustomValidity(fitting.length ? "Several classes start like this." : "There is no such class.");
-    other.reportValidity();
-    return;
+async function start() {
+  if (!filters.openFromAddress()) {
+    const { counts } = await store.status([]);
+    const queue = ["sure", "unsure", "suspects"].find((name) => counts[name]);
+    filters.open({ queue: queue ?? "suspects" });
   }
-  other.value = "";
-  other.blur();
-  decide(fitting[0]);
+  if (store.apply) {
+    tell(sessionStorage.getItem("outcome") ?? "");
+    sessionStorage.removeItem("outcome");
+  }
+  await loadPage();
 }
 
-document.addEventListener("keydown", (event) => {
-  if (event.target === other) {
-    other.setCustomValidity("");
-    if (event.key === "Enter") chooseOther();
-    if (event.key === "Escape") other.blur();
-  } else if (!event.ctrlKey && !event.metaKey && !event.altKey && keys.has(event.key.toLowerCase())) {
-    event.preventDefault();
-    if (!event.repeat || event.key.startsWith("Arrow")) keys.get(event.key.toLowerCase())();
-  }
-});
-for (const button of document.querySelectorAll("[data-key]")) button.addEventListener("click", keys.get(button.dataset.key));
-cards.forEach((card, number) => {
-  card.addEventListener("click", () => go(number, false));
-  paint(number);
-});
-addEventListener("beforeunload", (event) => {
-  if (!isSaved && !isStored) event.preventDefault();
-});
-go(0, false);
-count();
+enqueue(start);

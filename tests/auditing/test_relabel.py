@@ -1,17 +1,17 @@
-"""The loop of audit, review and relabel."""
+"""An audit's files, and taking decisions in from tables and from Label Studio."""
 
 import csv
 import json
 import shutil
-import time
 from contextlib import suppress
 from xml.etree import ElementTree
 
 import numpy as np
 import pytest
-from helpers import TINY, contents, jpeg, metrics, picture, write_files
+from helpers import contents, jpeg, picture, write_files
 from hypothesis import example, given
 from hypothesis import strategies as st
+from reviewing import rows_of
 from run_jobs import stopped_after
 from runs import assert_same_weights, train, with_column
 
@@ -24,11 +24,6 @@ NAMES = ["=1+1", '</script><img src=x onerror="document.title=1">', "T-shirt; é
 PATHS = [f"@{n} <b>'x\",.jpg" for n in range(120)]
 TRUTH = [NAMES[n % 3] for n in range(120)]
 WRONG = set(range(0, 120, 10))
-
-
-def rows_of(path):
-    with path.open(newline="", encoding="utf-8-sig") as file:
-        return list(csv.DictReader(file))
 
 
 def reviewed(data, version=None):
@@ -55,44 +50,18 @@ def copy(audited, tmp_path):
 
 def test_the_table_ranks_the_wrong_labels_first_and_holds_no_formula(audited):
     rows = rows_of(audited / "audit/issues.csv")
-    assert list(rows[0]) == ["path", "given_label", "suggested_label", "error_probability", "flagged"]
+    assert list(rows[0])[:5] == ["path", "given_label", "suggested_label", "error_probability", "flagged"]
     assert [row["flagged"] for row in rows] == ["true"] * 12 + ["false"] * 108
     assert {from_text(row["path"]): from_text(row["suggested_label"]) for row in rows} == dict(
         zip(PATHS, TRUTH, strict=True)
     )
-    assert not [cell for row in rows for cell in row.values() if cell[0] in "=@+-"]
+    assert not [cell for row in rows for cell in row.values() if cell.startswith(tuple("=@+-"))]
 
 
 @given(st.text("'=+-@ \ta", max_size=5))
 def test_escaping_loses_nothing(text):
     assert from_text(as_text(text)) == text
     assert not as_text(text).lstrip(" ").startswith(tuple("=+-@"))
-
-
-def test_a_review_by_keyboard_in_a_browser(audited, copy, browser):
-    from selenium.webdriver import ActionChains, Keys
-
-    suspects = [{k: from_text(v) for k, v in row.items()} for row in rows_of(audited / "audit/issues.csv")]
-    browser.get((audited / "audit/report.html").as_uri())
-    assert browser.title == "Label audit"
-    assert all(name in browser.find_element("id", "suspects").text for name in NAMES)
-    ActionChains(browser).send_keys("r", "a", "r", "u", "d", Keys.ARROW_RIGHT, "l", "t-sh", Keys.ENTER).perform()
-    browser.refresh()  # which loses nothing
-    assert browser.find_element("id", "progress").text == "4 decided"
-    ActionChains(browser).send_keys("s").perform()
-    deadline = time.monotonic() + 30
-    while not (saved := browser.downloads / "decisions.csv").exists() and time.monotonic() < deadline:
-        time.sleep(0.05)
-    assert browser.get_log("browser") == []
-    assert not [cell for row in rows_of(saved) for cell in row.values() if cell[:1] in ("=", "@")]
-    assert all(row["image_id"][0] + row["decided"][0] == "xt" for row in rows_of(saved))
-    fastnoisy.relabel(copy, saved)
-    assert reviewed(copy) == {
-        suspects[0]["path"]: suspects[0]["suggested_label"],
-        suspects[1]["path"]: suspects[1]["given_label"],
-        suspects[2]["path"]: None,
-        suspects[4]["path"]: NAMES[2],
-    }
 
 
 def test_label_studio_there_and_back(audited, copy, tmp_path):
@@ -104,10 +73,12 @@ def test_label_studio_there_and_back(audited, copy, tmp_path):
     drop = {"from_name": "action", "to_name": "image", "type": "choices", "value": {"choices": ["drop"]}}
     tasks[0]["annotations"], tasks[1]["annotations"] = tasks[0]["predictions"], [{"result": [drop]}]
     tasks[2]["annotations"] = [{"was_cancelled": True, "result": [drop]}]
+    tasks[3]["annotations"] = [{"result": [drop | {"value": {"choices": ["junk"]}}]}]
     first, second, third = (task["data"]["path"] for task in tasks[:3])
     for name, export in (("full.json", tasks), ("min.json", [{"path": third, "label": NAMES[0]}])):
         fastnoisy.relabel(copy, write_files(tmp_path, {name: json.dumps(export)}) / name)
     assert reviewed(copy) == {first: TRUTH[PATHS.index(first)], second: None, third: NAMES[0]}
+    assert Dataset(copy).keys(np.flatnonzero(Dataset(copy).labels.junk)) == [tasks[3]["data"]["path"]]
 
 
 def decide(folder, *rows, header=("path", "action", "label")):
@@ -138,6 +109,7 @@ def test_versions_stack_and_can_be_undone_with_no_tar_rewritten(copy, tmp_path):
     [
         (("nowhere.jpg", "drop", ""), "line 3: .* has no sample 'nowhere.jpg'"),
         ((PATHS[1], "relabel", "T-shirt"), "line 3: Unknown class 'T-shirt'. Did you mean 'T-shirt; é'"),
+        ((PATHS[1], "new_class", ""), "needs a class"),
         ((PATHS[1], "delete", ""), "Unknown action"),
         ((PATHS[1], "relabel", ""), "needs a class"),
         ((PATHS[1], "accept", NAMES[0]), "keeps the given label"),
@@ -148,6 +120,17 @@ def test_one_bad_row_applies_nothing(copy, tmp_path, row, message):
     with pytest.raises(FastnoisyError, match=message):
         fastnoisy.relabel(copy, decide(tmp_path, (PATHS[0], "drop", ""), row))
     assert fastnoisy.relabel(copy) == {"current": 0, "versions": []}
+
+
+def test_a_table_marks_junk_and_adds_a_class(copy, tmp_path):
+    rows = (PATHS[1], "junk", ""), (PATHS[2], "relabel", "hat"), (PATHS[3], "new class", " hat")
+    [version] = fastnoisy.relabel(copy, decide(tmp_path, *rows))["versions"]
+    assert (version["junk"], version["relabelled"], version["dropped"]) == (1, 2, 0)
+    assert reviewed(copy) == {PATHS[2]: "hat", PATHS[3]: "hat"}
+    assert Dataset(copy).keys(np.flatnonzero(Dataset(copy).labels.junk)) == [PATHS[1]]
+    assert fastnoisy.relabel(copy, decide(tmp_path, *rows))["current"] == 1
+    fastnoisy.relabel(copy, decide(tmp_path, (PATHS[1], "accept", "")))
+    assert reviewed(copy)[PATHS[1]] == TRUTH[1]
 
 
 def test_suggestions_are_no_decisions(audited, copy):
@@ -291,19 +274,6 @@ def test_the_oracle_labels_change_no_score(audited, tmp_path, pretrained_model):
     other = with_column(audited / "data", tmp_path / "data", "oracle", lambda labels: [1] * len(labels))
     fastnoisy.audit(other, tmp_path / "audit", model=pretrained_model)
     assert rows_of(tmp_path / "audit/issues.csv") == rows_of(audited / "audit/issues.csv")
-
-
-@pytest.mark.parametrize("engine", [{"engine": "torch"}, {"engine": "deepspeed", "zero_stage": 3}])
-def test_auto_is_good_before_its_first_step_and_resumes_from_there(data, tmp_path, pretrained_model, engine):
-    options = TINY | engine | {"model": pretrained_model, "pretrained": True, "epochs": 4}
-    del options["method"]
-    fastnoisy.train(data, tmp_path / "whole", **options)
-    with stopped_after(1):
-        fastnoisy.train(data, tmp_path / "cut", **options)
-    assert fastnoisy.train(data, tmp_path / "cut", **options)["method"] == "auto"
-    assert_same_weights(tmp_path / "cut", tmp_path / "whole")
-    probe = metrics(tmp_path / "whole")[0]
-    assert (probe["stage"], probe["step"], probe["val_accuracy"] > 0.9) == ("probe", 0, True)
 
 
 @pytest.mark.parametrize("size", [(600, 1), (3, 900)])
