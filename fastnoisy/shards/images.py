@@ -2,12 +2,14 @@
 
 import io
 import math
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
 import simplejpeg
 from PIL import ExifTags, Image, ImageOps, JpegImagePlugin, UnidentifiedImageError
 
+from fastnoisy.shards.colours import is_srgb, to_srgb, with_low_bits
 from fastnoisy.shards.fingerprints import FEWEST_PIXELS, Miniature
 from fastnoisy.shards.jpeg_headers import suits_hardware
 
@@ -15,7 +17,7 @@ MAX_PIXELS = 120_000_000
 MAX_FILE_BYTES = 512 * 2**20
 MAX_JPEG_SIDE = 65_500
 # Named, because Pillow hands some other formats, such as EPS, to outside programs.
-_FORMATS = ("JPEG", "PNG", "GIF", "WEBP", "BMP", "TIFF", "PPM", "AVIF", "JPEG2000")
+_FORMATS = ("JPEG", "PNG", "GIF", "WEBP", "BMP", "TIFF", "PPM", "AVIF", "HEIF", "JPEG2000")
 _JPEG = ("JPEG", "MPO")
 _MOST_MINIATURE_PIXELS = 128**2
 _NO_MINIATURE = Miniature(np.zeros((1, 1, 3), np.uint8), 1, 1)
@@ -64,8 +66,10 @@ def _plain_jpeg(encoded: bytes, max_side: int | None, for_shard: bool) -> Stored
         if colours not in ("YCbCr", "Gray") or width * height > MAX_PIXELS or max(width, height) > (max_side or 2**16):
             return None
         may_be_rotated = b"Exif\0" in encoded or b"tiff:Orientation" in encoded
-        if may_be_rotated and not _is_upright(Image.open(io.BytesIO(encoded), formats=["JPEG"])):
-            return None
+        if may_be_rotated or b"ICC_PROFILE\0" in encoded:
+            image = Image.open(io.BytesIO(encoded), formats=["JPEG"])
+            if not _is_upright(image) or not is_srgb(image):
+                return None
         if not for_shard:
             # At the smallest scale every coefficient is still read, which is what finds damage.
             simplejpeg.decode_jpeg(encoded, "GRAY", min_height=1, min_width=1, strict=True)
@@ -97,8 +101,17 @@ def _is_upright(image: Image.Image) -> bool:
     return image.getexif().get(ExifTags.Base.Orientation, 1) == 1
 
 
+@cache
+def _register_heif() -> None:
+    import pillow_heif  # only when a file needs it, since its codecs are slow to load
+
+    pillow_heif.register_heif_opener()
+
+
 def _normalise(encoded: bytes, max_side: int | None, for_shard: bool) -> StoredImage:
     Image.init()
+    if encoded[4:8] == b"ftyp":
+        _register_heif()
     image = Image.open(io.BytesIO(encoded), formats=[name for name in _FORMATS if name in Image.OPEN])
     if image.width * image.height > MAX_PIXELS:
         raise Image.DecompressionBombError
@@ -117,8 +130,8 @@ def _normalise(encoded: bytes, max_side: int | None, for_shard: bool) -> StoredI
         encoded = _as_baseline(image) if for_shard and not suits_hardware(encoded) else encoded
         return StoredImage(encoded, "jpg", *image.size, miniature)
 
-    lossy = shrink or image.format in (*_JPEG, "WEBP", "AVIF")
-    pixels = _to_rgb(ImageOps.exif_transpose(image))
+    lossy = shrink or image.format in (*_JPEG, "WEBP", "AVIF", "HEIF")
+    pixels = to_srgb(ImageOps.exif_transpose(with_low_bits(image, encoded)))
     if pixels.size != image.size:
         width, height = height, width
     miniature = _miniature(pixels, height, width) if for_shard else _NO_MINIATURE
@@ -151,8 +164,8 @@ def shrunk(image: Image.Image, max_side: int) -> Image.Image:
 
 
 def _is_ordinary(image: Image.Image, encoded: bytes) -> bool:
-    """Say whether every decoder reads these bytes as the same upright, 8-bit, opaque pixels."""
-    if image.mode not in ("RGB", "L") or not _is_upright(image):
+    """Say whether every decoder reads these bytes as the same upright, 8-bit, opaque sRGB pixels."""
+    if image.mode not in ("RGB", "L") or not _is_upright(image) or not is_srgb(image):
         return False
     # Pillow forgives a missing end marker and bad PNG checksums. The C decoders do not.
     if image.format in _JPEG:
@@ -166,11 +179,3 @@ def _is_ordinary(image: Image.Image, encoded: bytes) -> bool:
         return False
     bit_depth = encoded[24]
     return bit_depth == 8
-
-
-def _to_rgb(image: Image.Image) -> Image.Image:
-    if image.mode.startswith("I"):  # convert() would clip 16-bit grey to white
-        image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")

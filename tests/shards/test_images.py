@@ -5,13 +5,14 @@ import struct
 import zlib
 
 import numpy as np
+import pillow_heif
 import pytest
 import simplejpeg
 import torch
 from helpers import picture
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image
+from PIL import Image, ImageCms
 from torchvision.io import decode_image
 
 import fastnoisy
@@ -49,7 +50,48 @@ def png(width, height, depth, pixels):
     return b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", header) + chunk(b"IDAT", zlib.compress(pixels)) + chunk(b"IEND", b"")
 
 
+def deep_grey(top, kind, dtype):
+    return encoded(Image.fromarray((np.asarray(GREY) * (top / 255)).astype(dtype)), kind)
+
+
+def heic(image, **options):
+    out = io.BytesIO()
+    pillow_heif.from_pillow(image).save(out, quality=95, **options)
+    return out.getvalue()
+
+
+SRGB = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+
+
+def display_p3():
+    """Return sRGB's profile with the primaries of Display P3, which has the same white and the same curve."""
+    profile = bytearray(SRGB)
+    primaries = {
+        b"rXYZ": (0.5151, 0.2412, -0.0011),
+        b"gXYZ": (0.292, 0.6922, 0.0419),
+        b"bXYZ": (0.1571, 0.0666, 0.7841),
+    }
+    for tag, xyz in primaries.items():
+        (offset,) = struct.unpack_from(">I", SRGB, SRGB.index(tag) + 4)
+        struct.pack_into(">3i", profile, offset + 8, *(round(value * 65536) for value in xyz))
+    return bytes(profile)
+
+
+RED = Image.new("RGB", (32, 32), (255, 0, 0))
+RED_IN_P3 = Image.new("RGB", (32, 32), (234, 51, 35))
+RGB12 = (np.asarray(BASE).astype(np.uint16) * 16).astype(">u2")
 CASES = {
+    "float": (deep_grey(1, "TIFF", np.float32), GREY),
+    "float255": (deep_grey(255, "TIFF", np.float32), GREY),
+    "grey12": (deep_grey(4095, "PNG", np.uint16), GREY),
+    "grey12_tiff": (encoded(Image.fromarray(RGB12[..., 0].astype(np.uint16)), "TIFF"), BASE.getchannel(0)),
+    "rgb12": (png(32, 32, 16, b"".join(b"\0" + row.tobytes() for row in RGB12)), BASE),
+    "p3_jpeg": (encoded(RED_IN_P3, "JPEG", icc_profile=display_p3()), RED),
+    "p3_png": (encoded(RED_IN_P3, "PNG", icc_profile=display_p3()), RED),
+    "p3_heic": (heic(RED_IN_P3, icc_profile=display_p3()), RED),
+    "srgb": (encoded(BASE, "JPEG", icc_profile=SRGB), BASE),
+    "bad_profile": (encoded(BASE, "JPEG", icc_profile=b"junk"), BASE),
+    "heic": (heic(BASE), BASE),
     "jpeg": (encoded(BASE, "JPEG"), BASE),
     "progressive": (encoded(BASE, "JPEG", progressive=True), BASE),
     "trailing": (encoded(BASE, "JPEG") + b"junk", BASE),
@@ -99,6 +141,8 @@ def test_ordinary_files_pass_through_untouched(dataset):
         "trailing",
         "png",
         "grey",
+        "srgb",
+        "bad_profile",
     }
 
 
@@ -132,6 +176,21 @@ def test_whatever_passes_the_check_can_be_decoded(place, value, cut, for_shard):
     else:
         pixels = decode_image(torch.frombuffer(bytearray(stored.encoded), dtype=torch.uint8), "RGB")
         assert pixels.shape == (3, stored.height, stored.width)
+
+
+@pytest.mark.parametrize(
+    ("samples", "levels"),
+    [
+        (np.float32([0, 0.2, 1.02, np.nan, np.inf]), [0, 51, 255, 0, 255]),
+        (np.float32([-2, 0, 3]), [0, 102, 255]),
+        (np.int32([-1000, 0, 4000]), [0, 51, 255]),
+        (np.uint16([0, 205, 1023]), [0, 51, 255]),
+        (np.uint16([0, 0]), [0, 0]),
+    ],
+)
+def test_the_range_of_deep_samples(samples, levels):
+    stored = prepare_image(encoded(Image.fromarray(samples[None]), "TIFF"))
+    assert np.asarray(Image.open(io.BytesIO(stored.encoded)))[0, :, 0].tolist() == levels
 
 
 def test_file_size_limit(tmp_path, monkeypatch):

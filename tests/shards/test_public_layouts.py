@@ -61,6 +61,15 @@ def test_webvision(tmp_path):
     }
 
 
+def test_webvision_2(tmp_path):
+    files = {"google_images_resized/q1/a.jpg": A, "val_images_resized/v.jpg": C, "info/synsets.txt": "tench\nhen"}
+    files["info/train_filelist_all.txt"] = "google_images_resized/q1/a.jpg 0"
+    with pytest.raises(FastnoisyError, match=r"val_images_resized, and no labels for it.*val_filelist\.txt"):
+        shard(tmp_path, files)
+    samples = shard(tmp_path, {"val_filelist.txt": "v.jpg 1"})
+    assert samples["val_images_resized/v.jpg"] == ("val", None, "hen", C)
+
+
 def test_controlled_noisy_web_labels(tmp_path):
     files = {
         "all_images/a.jpg": A,

@@ -2,14 +2,13 @@ import csv
 import io
 import json
 import os
-from contextlib import suppress
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from braceexpand import UnbalancedBracesError, braceexpand
 from helpers import picture
-from hypothesis import given
+from hypothesis import given, reject
 from hypothesis import strategies as st
 
 from fastnoisy import FastnoisyError
@@ -60,7 +59,7 @@ def test_tables_as_people_save_them(tmp_path, text):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("file,label\na,b", "no header with a `path` column"),
+        ("photo,label\na,b", "no header with a `path` column"),
         ("path,labels\na,b", "Did you mean 'labels'"),
         ("path,label,Label\na,b,c", "two columns"),
         (CLEAN + "d.jpg,cat,,tset", "line 5.*Did you mean 'test'"),
@@ -218,5 +217,9 @@ def test_a_huge_pattern_is_refused_before_it_is_expanded(tmp_path, pattern):
 
 @given(pattern=st.lists(st.sampled_from(["{", "}", ",", "x", "{1..3}", "{09..0..4}", "{a..c}", "{p,q}"]), max_size=7))
 def test_the_count_of_a_pattern_is_that_of_its_names(pattern):
-    with suppress(UnbalancedBracesError):
-        assert len(list(braceexpand("".join(pattern)))) == _count_names("".join(pattern))
+    try:
+        names = list(braceexpand("".join(pattern)))
+    except UnbalancedBracesError:
+        reject()
+    count = _count_names("".join(pattern))
+    assert count >= len(names) if "}" in names[0] else count == len(names)  # braces left over were never expanded

@@ -9,6 +9,7 @@ from helpers import jpeg, samples_of, write_tar
 
 import fastnoisy
 from fastnoisy import FastnoisyError
+from fastnoisy.shards.sources.archives import list_archive
 
 A, B, C = (jpeg(number) for number in range(3))
 
@@ -79,4 +80,20 @@ def test_unusable_tars_name_the_cause(tmp_path):
         fastnoisy.shard(source, tmp_path / "data")
     source.write_bytes(gzip.compress(source.read_bytes()))
     with pytest.raises(FastnoisyError, match="is compressed"):
-        fastnoisy.shard(source, tmp_path / "data")
+        list_archive(source)
+
+
+def test_compressed_and_plain_tars_together(tmp_path):
+    for number, image in enumerate((A, B, C)):
+        plain = write_tar(tmp_path / f"in/{number}.tar", {"0.jpg": image, "0.cls": b"%d" % number})
+        if number:
+            plain.with_suffix(".tar.gz").write_bytes(gzip.compress(plain.read_bytes()))
+            plain.unlink()
+    fastnoisy.shard(tmp_path / "in", tmp_path / "data", workers=2, samples_per_shard=1)
+    assert [sample[1::2] for _, sample in sorted(samples_of(tmp_path / "data").items())] == [
+        ("0", A),
+        ("1", B),
+        ("2", C),
+    ]
+    with pytest.raises(FastnoisyError, match="is a data set already"):
+        fastnoisy.shard(tmp_path / "data", tmp_path / "again")

@@ -2,10 +2,13 @@
 
 import math
 import re
+from contextlib import suppress
+from dataclasses import replace
 
 from braceexpand import braceexpand
 
 from fastnoisy.errors import FastnoisyError
+from fastnoisy.shards.format import MANIFEST
 from fastnoisy.shards.sources import (
     animal10n,
     cifar,
@@ -14,21 +17,36 @@ from fastnoisy.shards.sources import (
     folders,
     food101n,
     mnist,
+    parquet_images,
+    sidecars,
     table,
+    tiny_imagenet,
+    trees,
     web_tars,
     webvision,
 )
-from fastnoisy.shards.sources.listing import Columns, Listing, refuse_columns
+from fastnoisy.shards.sources.archive_folders import InArchive, open_folder, tar_folder
+from fastnoisy.shards.sources.archives import open_archive, uncompressed
+from fastnoisy.shards.sources.listing import Columns, Listing
+from fastnoisy.shards.sources.names import ARCHIVE_ENDINGS, IMAGE_EXTENSIONS, TAR_ENDINGS, extension_of, is_note
+from fastnoisy.shards.sources.origins import Files
+from fastnoisy.shards.sources.own_folders import is_own_folder
+from fastnoisy.shards.sources.unsupported import why_unread
+from fastnoisy.shards.sources.walking import find_files
+from fastnoisy.storage.table_reading import PARQUET_ENDINGS
 from fastnoisy.storage.urls import Place, locate
 
 MAX_TARS = 1_000_000
-_LAYOUTS = (clothing1m, webvision, controlled_web_labels, food101n, mnist, cifar, animal10n)
+_LAYOUTS = (clothing1m, webvision, controlled_web_labels, food101n, tiny_imagenet, mnist, cifar, animal10n)
 """Each has `read(source, columns, workers)`, which returns None for a folder that is not in its layout."""
 
 
 def read_source(source: Place, columns: Columns, workers: int = 1) -> Listing:
-    """Read a named table, tars, or a folder in the layout that its files show."""
+    """Read a table, tars, Parquet files, or a folder or an archive in the layout that its files show."""
     listing = _read(source, columns, workers)
+    if isinstance(listing.origin, Files) and isinstance(root := listing.origin.root, InArchive):
+        layout = f"{listing.layout}, in {root.contents.path.name}"
+        listing = replace(listing, layout=layout, rejected=listing.rejected + root.contents.faults)
     if not len(listing.keys):
         cause = " {}: {}.".format(*listing.rejected[0]) if listing.rejected else ""
         raise FastnoisyError(f"{source} lists no image with a label.{cause}")
@@ -36,19 +54,83 @@ def read_source(source: Place, columns: Columns, workers: int = 1) -> Listing:
 
 
 def _read(source: Place, columns: Columns, workers: int) -> Listing:
+    name = source.name.casefold()
     if source.is_dir():
-        for layout in _LAYOUTS:
-            if (listing := layout.read(source, columns, workers)) is not None:
-                return listing
-        if tars := web_tars.find_tars(source):
-            return web_tars.read(source, tars, columns, workers)
-        refuse_columns(source, columns)
-        return folders.read(source)
-    if source.name.casefold().endswith(web_tars.TAR_ENDINGS):
-        return web_tars.read(source, expand_tars(source), columns, workers)
+        if is_own_folder(source, [MANIFEST]):
+            raise FastnoisyError(
+                f"{source} is a data set already, and its tars lack its verified labels and its corrections. "
+                "Train on it as it is, or shard its source again."
+            )
+        return _read_folder(source, columns, workers)
     if source.is_file():
+        if name.endswith(ARCHIVE_ENDINGS):
+            return _read_archive(source, columns, workers)
+        if reason := why_unread(source.name):
+            raise FastnoisyError(f"{source} {reason}")
+        if name.endswith(PARQUET_ENDINGS) and parquet_images.holds_images(source, columns):
+            return parquet_images.read(source, [source], columns)
         return table.read(source, columns)
-    raise FastnoisyError(f"The source {source} does not exist. Name a folder of images, a label table or tars.")
+    if not isinstance(source, InArchive) and (inner := _inside_archive(source)):
+        return _read(inner, columns, workers)
+    if name.endswith(TAR_ENDINGS):
+        return web_tars.read(source, expand_tars(source), columns, workers)
+    raise FastnoisyError(f"The source {source} does not exist. Name a folder of images, a label table or an archive.")
+
+
+def _inside_archive(source: Place) -> InArchive | None:
+    """Follow a path such as photos.zip/train.csv."""
+    parts = str(source).split("/")
+    for depth in range(1, len(parts)):
+        if (
+            parts[depth - 1].casefold().endswith(ARCHIVE_ENDINGS)
+            and (path := locate("/".join(parts[:depth]))).is_file()
+        ):
+            return open_folder(path) / "/".join(parts[depth:])
+    return None
+
+
+def _read_archive(source: Place, columns: Columns, workers: int) -> Listing:
+    if not source.name.casefold().endswith(TAR_ENDINGS):
+        return _read_folder(open_folder(source), columns, workers)
+    (tar,), spool = uncompressed([source])
+    with open_archive(tar) as archive:
+        if web_tars.has_samples(archive.members, columns) and columns.given not in folders.LEVELS:
+            with suppress(sidecars.NoLabelsError):  # the JSON may be a scraper's notes, in class folders
+                return web_tars.read_open(tar, archive, spool, columns)
+        folder = tar_folder(tar, archive.members, archive.damage, spool)
+        archive.members.clear()
+    return _read_folder(folder, columns, workers)
+
+
+def _read_folder(source: Place, columns: Columns, workers: int, tree: trees.Tree | None = None) -> Listing:
+    for layout in _LAYOUTS:
+        if (listing := layout.read(source, columns, workers)) is not None:
+            return replace(listing, has_class_list=True)
+    tree = tree or trees.Tree.of(source, find_files(source))
+    files = [path for path in tree.others if not is_note(path)]
+    tars = web_tars.find_tars(source, TAR_ENDINGS)
+    if len(tars) > 1 and len(tree.images) <= trees.MOST_PREVIEWS:
+        return web_tars.read(source, tars, columns, workers)
+    if not tree.has_photos and not columns.image_root:
+        archives = [path for path in files if path.casefold().endswith(ARCHIVE_ENDINGS)]
+        has_table = any(path.casefold().endswith((".csv", ".tsv", ".jsonl")) for path in files)
+        if len(archives) == 1 and len(tree.images) <= trees.MOST_PREVIEWS and not has_table:
+            return _read_archive(source / archives[0], columns, workers)
+    parquets = [source / path for path in files if path.casefold().endswith(PARQUET_ENDINGS)]
+    if parquets and parquet_images.holds_images(parquets[0], columns):
+        return parquet_images.read(source, parquets, columns)
+    found = trees.read(tree, columns, workers)
+    if isinstance(found, Listing):
+        return found
+    listing = _read_folder(source / found, columns, workers, tree.inside(found))
+    outside = [path for path in tree.images if "/" not in path and extension_of(path) in IMAGE_EXTENSIONS]
+    trees.name_unread([path for path in tree.label_files() if not path.startswith(f"{found}/")])
+    return replace(
+        listing,
+        layout=f"{listing.layout}, under {found}/",
+        unlisted=listing.unlisted + len(outside),
+        unlisted_examples=listing.unlisted_examples or outside[:1],
+    )
 
 
 def expand_tars(pattern: Place) -> list[Place]:

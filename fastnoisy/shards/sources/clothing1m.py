@@ -6,8 +6,10 @@ from fastnoisy.distributed.workers import in_processes
 from fastnoisy.errors import FastnoisyError
 from fastnoisy.shards.sources import lists
 from fastnoisy.shards.sources.archives import list_archive
-from fastnoisy.shards.sources.listing import Columns, Listing, Row, build_listing, is_clutter, refuse_columns
+from fastnoisy.shards.sources.listing import Columns, Draft, Listing, Row, refuse_columns
+from fastnoisy.shards.sources.names import is_clutter
 from fastnoisy.shards.sources.origins import NOWHERE, Files
+from fastnoisy.shards.sources.walking import images_near, unnamed
 from fastnoisy.storage.files import entries
 from fastnoisy.storage.urls import Place
 
@@ -41,7 +43,8 @@ def read(source: Place, columns: Columns, workers: int) -> Listing | None:
         Row(key, split, given.get(key), verified.get(key), place=places.get(key.removeprefix("images/"), NOWHERE))
         for key, split in splits.items()
     )
-    return build_listing(origin, rows, classes, damaged)
+    images = [f"images/{name}" for name in places] or images_near(source, splits)
+    return Draft(list(rows), "Clothing1M", classes, damaged).build(origin, unnamed(images, splits))
 
 
 def _index_tars(source: Place, workers: int) -> tuple[Files, dict[str, int], list[tuple[str, str]]]:

@@ -4,9 +4,9 @@ import posixpath
 
 from fastnoisy.errors import FastnoisyError, unknown
 from fastnoisy.shards.sources import lists
-from fastnoisy.shards.sources.listing import Columns, Listing, Row, build_listing, refuse_columns
+from fastnoisy.shards.sources.listing import Columns, Draft, Listing, Row, refuse_columns
 from fastnoisy.shards.sources.origins import Files
-from fastnoisy.shards.sources.walking import find_images
+from fastnoisy.shards.sources.walking import find_images, unnamed
 from fastnoisy.storage.files import entries
 from fastnoisy.storage.urls import Place
 
@@ -28,4 +28,6 @@ def read(source: Place, columns: Columns, workers: int) -> Listing | None:
     verified = lists.labels(source / "split" / _CLEAN, None) if _CLEAN in present else {}
     rows = [Row(paths.get(name, name), "train", label) for name, label in given.items() if name not in verified]
     rows += [Row(paths.get(name, name), "test", None, label) for name, label in verified.items()]
-    return build_listing(Files(source), rows)
+    return Draft(rows, f"Controlled Noisy Web Labels, {level}").build(
+        Files(source), unnamed(paths.values(), (row.key for row in rows))
+    )

@@ -1,42 +1,152 @@
-"""Class folders: SOURCE/CLASS/..., or SOURCE/SPLIT/CLASS/..."""
+"""Class folders: SOURCE/CLASS/..., SOURCE/SPLIT/CLASS/... or SOURCE/CLASS/SPLIT/..."""
 
+import re
 import unicodedata
-from collections import defaultdict
+from collections import Counter, defaultdict
+from typing import NamedTuple
 
 from fastnoisy.errors import FastnoisyError
 from fastnoisy.shards.format import SPLITS
-from fastnoisy.shards.sources.listing import SPLIT_NAMES, Listing, Row, build_listing
-from fastnoisy.shards.sources.origins import Files
-from fastnoisy.shards.sources.walking import find_images
-from fastnoisy.storage.files import entries
+from fastnoisy.shards.sources.listing import Draft, Row
+from fastnoisy.shards.sources.markers import UNLABELLED_NAMES
+from fastnoisy.shards.sources.names import IMAGE_FOLDERS, SPLIT_NAMES, split_folders, words_of
 from fastnoisy.storage.urls import Place
 
+LEVELS = ("folder", "subfolder")
+"""The values of --label-column that say which folders are the classes."""
+IF_CLASSES = "If the folders are the classes, add --label-column folder."
+_BATCH = re.compile(r"(batch|part|chunk|shard|fold|split|images?|imgs|upload)[ _-]*\d+|\d{4}-\d\d-\d\d", re.IGNORECASE)
+_TO_PREDICT = {"pred", "predict", "prediction", "predictions"}
+"""Words in the name of a folder of unlabelled test images, as in seg_pred."""
 
-def read(source: Place) -> Listing:
-    paths = [path for path in find_images(source) if "/" in path]
-    top = {path.partition("/")[0] for path in paths}
-    splits = {name for name in top if name.casefold() in SPLIT_NAMES}
-    others = sorted(top - splits)
-    # A class may be called "train", as in CIFAR-100. A split's folder has folders in it.
-    if others and (deep := next((p for p in paths if p.count("/") > 1 and p.partition("/")[0] in splits), None)):
+
+class _Folder(NamedTuple):
+    """A folder that holds images."""
+
+    split: str
+    below: list[str]
+    """The names from its class's folder on. With none, its images are unlabelled."""
+
+
+def read(source: Place, images: list[str], level: str | None = None) -> Draft:
+    """Label the images by their folders, and refuse a tree that can be read in two ways unless `level` is given."""
+    counts = Counter(path.rpartition("/")[0] for path in images)
+    loose = counts.pop("", 0)
+    if loose > counts.total():
+        cause = "Most of its images are in no class folder." if counts else "It has no class folders."
+        raise FastnoisyError(f"{source} has no class folders with its images in them. {cause}")
+    folders, layout = _splits(source, {folder: folder.split("/") for folder in counts}, level)
+    if level is None:
+        _refuse_unclear(source, folders, counts)
+    if level == "subfolder":
+        if shallow := [path for path, folder in folders.items() if len(folder.below) == 1]:
+            raise FastnoisyError(f"{source / shallow[0]} has images that are in no subfolder. Move them into one.")
+        folders = {path: _Folder(split, below[1:]) for path, (split, below) in folders.items()}
+        layout = layout.replace("class folders", "class subfolders")
+    names = _class_names({(split, below[0]) for split, below in folders.values() if below})
+    labels = {path: (split, names[below[0]] if below else None) for path, (split, below) in folders.items()}
+    rows = [Row(path, *labels[path.rpartition("/")[0]]) for path in images if "/" in path]
+    return Draft(rows, layout)
+
+
+def _splits(source: Place, paths: dict[str, list[str]], level: str | None) -> tuple[dict[str, _Folder], str]:
+    """Return each folder's split and the names below it, and a phrase for the layout."""
+    tops = sorted({parts[0] for parts in paths.values()})
+    splits = split_folders(tops)
+    aside = {name: "train" for name in tops if name.casefold() in UNLABELLED_NAMES}
+    if splits:
+        aside |= {name: "test" for name in tops if _TO_PREDICT.intersection(words_of(name)) and name not in splits}
+    others = [name for name in tops if name not in splits and name not in aside]
+    if others or not splits:
+        _refuse_mixed(source, paths, splits, others, level)
+        return _without_split_folders(source, paths, level)
+
+    folders: dict[str, _Folder] = {}
+    flat = list(aside)
+    for top, split in splits.items():
+        inner = {path: parts[1:] for path, parts in paths.items() if parts[0] == top}
+        while len(firsts := {parts[0] if parts else "" for parts in inner.values()}) == 1:
+            first = firsts.pop()
+            # A class "train" holds images. An archive that was unpacked into a folder of its own name holds folders.
+            is_class = first == "train" and any(len(parts) == 1 for parts in inner.values()) and top != "train"
+            if is_class or not (first == top or first.casefold() in IMAGE_FOLDERS or split_folders([first])):
+                break
+            inner = {path: parts[1:] for path, parts in inner.items()}
+        if not any(inner.values()):
+            flat.append(top)
+        elif stray := [path for path, parts in inner.items() if not parts]:
+            raise FastnoisyError(
+                f"{source / stray[0]} has images that are in no class folder. Move them into one, or into `unlabelled`."
+            )
+        folders |= {path: _Folder(split, parts) for path, parts in inner.items()}
+    folders |= {path: _Folder(aside[parts[0]], []) for path, parts in paths.items() if parts[0] in aside}
+    phrases = []
+    if labelled := [f"{top}/" for top in splits if top not in flat]:
+        phrases.append(f"class folders in {', '.join(labelled)}")
+    if flat:
+        phrases.append(f"unlabelled images in {', '.join(f'{top}/' for top in flat)}")
+    return folders, "; ".join(phrases)
+
+
+def _refuse_mixed(
+    source: Place, paths: dict[str, list[str]], splits: dict[str, str], others: list[str], level: str | None
+) -> None:
+    """A class may be called "train", as in CIFAR-100. A split's folder has folders in it, or another name."""
+    if deep := [parts[0] for parts in paths.values() if len(parts) > 1 and parts[0] in splits]:
         raise FastnoisyError(
-            f"{source} mixes split folders ({deep.partition('/')[0]}) with others ({others[0]}). "
+            f"{source} mixes split folders ({deep[0]}) with others ({others[0]}). "
             "Move the others away, or name the folder that holds the class folders."
         )
-    rows = []
-    for path in paths:
-        first, second, *rest = path.split("/", 2)
-        if not others and not rest:
-            raise FastnoisyError(f"{source / path} is in no class folder. Move it into one. {_table_hint(source)}")
-        rows.append(Row(path, "train", first) if others else Row(path, SPLIT_NAMES[first.casefold()], second))
-    if not rows:
-        raise FastnoisyError(f"{source} has no class folders with images in them. {_table_hint(source)}")
-    if len({row.given for row in rows}) == 1 and _tables(source):
-        raise FastnoisyError(f"{source} has only one class folder, {rows[0].given!r}. {_table_hint(source)}")
-    names = _class_names({(row.split, row.given or "") for row in rows})
-    if any(folder != name for folder, name in names.items()):
-        rows = [row._replace(given=names[row.given or ""]) for row in rows]
-    return build_listing(Files(source), rows)
+    if level is None and (flat := [name for name in splits if name.casefold() != "train"]):
+        raise FastnoisyError(
+            f"{source} mixes split folders ({flat[0]}) with others ({others[0]}). "
+            f"Move the class folders into train/. {IF_CLASSES}"
+        )
+
+
+def _without_split_folders(
+    source: Place, paths: dict[str, list[str]], level: str | None
+) -> tuple[dict[str, _Folder], str]:
+    """Read a tree whose top folders are no splits. Splits further down must not end up in train."""
+    held_out = [
+        path
+        for path, parts in paths.items()
+        if any(SPLIT_NAMES.get(name.casefold(), "train") != "train" for name in parts[1:])
+    ]
+    if not held_out:
+        return {path: _Folder("train", parts) for path, parts in paths.items()}, "class folders"
+    is_inverted = all(len(parts) > 1 and parts[1].casefold() in SPLIT_NAMES for parts in paths.values())
+    if is_inverted and (level == "folder" or all(len(parts) == 2 for parts in paths.values())):
+        folders = {path: _Folder(SPLIT_NAMES[parts[1].casefold()], parts[:1]) for path, parts in paths.items()}
+        return folders, "class folders with split folders in them"
+    if level == "folder":
+        return {path: _Folder("train", parts) for path, parts in paths.items()}, "class folders"
+    raise FastnoisyError(
+        f"{source} has split folders further down, such as {held_out[0]}, so it may hold several data sets. "
+        f"Name the folder of one. {IF_CLASSES}"
+    )
+
+
+def _refuse_unclear(source: Place, folders: dict[str, _Folder], counts: Counter[str]) -> None:
+    labelled = {path: folder.below for path, folder in folders.items() if folder.below}
+    classes = sorted({below[0] for below in labelled.values()})
+    if generic := [name for name in classes if name.casefold() in IMAGE_FOLDERS]:
+        count = "only one class folder" if len(classes) == 1 else "a class folder"
+        raise FastnoisyError(f"{source} has {count}, {generic[0]!r}, which is hardly a class's name. {IF_CLASSES}")
+    owners = defaultdict(set)
+    for below in labelled.values():
+        if len(below) > 1:
+            owners[below[1]].add(below[0])
+    is_deep = 2 * sum(counts[path] for path, below in labelled.items() if len(below) > 1) > counts.total()
+    if is_deep and len(owners) > 1 and (shared := [name for name in sorted(owners) if len(owners[name]) > 1]):
+        first, second, *_ = sorted(owners[shared[0]])
+        raise FastnoisyError(
+            f"{source} has both {first}/{shared[0]} and {second}/{shared[0]}. If {first!r} is a class, add "
+            f"--label-column folder. If {shared[0]!r} is, add --label-column subfolder."
+        )
+    if classes and all(map(_BATCH.fullmatch, classes)):
+        deeper = " If their subfolders are, add --label-column subfolder." if is_deep else ""
+        raise FastnoisyError(f"The folders of {source}, such as {classes[0]}, look like batches. {IF_CLASSES}{deeper}")
 
 
 def _class_names(folders: set[tuple[str, str]]) -> dict[str, str]:
@@ -55,12 +165,3 @@ def _class_names(folders: set[tuple[str, str]]) -> dict[str, str]:
         keeps_case = any(len(names) > 1 for names in by_split.values())
         classes[name] = spelling if keeps_case else min(by_split[min(by_split, key=SPLITS.index)])
     return classes
-
-
-def _tables(source: Place) -> list[str]:
-    return sorted(name for name in entries(source) if name.casefold().endswith((".csv", ".tsv", ".jsonl", ".parquet")))
-
-
-def _table_hint(source: Place) -> str:
-    table = source / next(iter(_tables(source)), "labels.csv")
-    return f"To read labels from a table, name it: fastnoisy shard {table} DATA"

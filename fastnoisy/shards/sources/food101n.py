@@ -1,8 +1,9 @@
 """Food-101N: a list of `class/name`, and lists that say of some whether the class is right."""
 
 from fastnoisy.shards.sources import lists
-from fastnoisy.shards.sources.listing import Columns, Listing, Row, build_listing, refuse_columns
+from fastnoisy.shards.sources.listing import Columns, Draft, Listing, Row, refuse_columns
 from fastnoisy.shards.sources.origins import Files
+from fastnoisy.shards.sources.walking import images_near, unnamed
 from fastnoisy.storage.files import entries
 from fastnoisy.storage.urls import Place
 
@@ -27,4 +28,5 @@ def read(source: Place, columns: Columns, workers: int) -> Listing | None:
             rejected.append((key, "its label is verified as wrong, and the right one is unknown"))
         else:
             rows.append(Row(key, split, label, label if flag == "right" else None))
-    return build_listing(Files(source), rows, rejected=rejected)
+    keys = [f"images/{name}" for name in checks]
+    return Draft(rows, "Food-101N", rejected=rejected).build(Files(source), unnamed(images_near(source, keys), keys))

@@ -3,7 +3,7 @@
 import posixpath
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import NamedTuple
@@ -13,15 +13,11 @@ import pyarrow as pa
 
 from fastnoisy.errors import FastnoisyError, unknown
 from fastnoisy.shards.format import ABSENT, MAX_CLASSES, SPLITS
+from fastnoisy.shards.sources.names import SPLIT_NAMES
 from fastnoisy.shards.sources.origins import NOWHERE, Origin
 from fastnoisy.storage.urls import Place
 
-SPLIT_NAMES = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
-    **dict.fromkeys(("test", "testing"), "test"),
-}
-_CLUTTER = ("__macosx", "thumbs.db", "desktop.ini", "lost+found")
+_EXAMPLES = 3
 
 
 class Columns(NamedTuple):
@@ -32,6 +28,12 @@ class Columns(NamedTuple):
     oracle: str | None = None
     path: str | None = None
     image_root: str | None = None
+    earlier_classes: tuple[str, ...] = ()
+    """Those of the data set that the source is appended to. They settle what a source alone leaves open."""
+
+    @property
+    def are_named(self) -> bool:
+        return any((*self.labels, self.path, self.image_root))
 
     @property
     def labels(self) -> tuple[str | None, str | None, str | None]:
@@ -74,7 +76,7 @@ class Listing:
     """How many of the source's images no row names."""
     unlisted_examples: list[str] = field(default_factory=list)
     has_class_list: bool = False
-    """Whether the source itself lists its classes, so that they cannot have been misread."""
+    """Whether the classes come from a list or from a public layout, so that they cannot have been misread."""
 
     def take(self, rows: np.ndarray) -> "Listing":
         """Return the listing of the numbered rows, in the order given. The classes stay as they are."""
@@ -83,40 +85,75 @@ class Listing:
         return replace(self, keys=self.keys.take(rows), extras=extras, **numbers)
 
 
-def build_listing(
-    origin: Origin, rows: Iterable[Row], classes: list[str] | None = None, rejected: Iterable[tuple[str, str]] = ()
-) -> Listing:
-    """Number the classes, by name unless the source fixes their order, and sort the rows by key."""
-    usable = []
-    rejected = list(rejected)
-    for row in sorted(rows, key=lambda row: row.key):
-        if row.split != "train" and row.oracle is not None:  # only training is kept from the truth
-            row = row._replace(verified=row.verified or row.oracle, oracle=None)
-        if not row.key.isascii() and row.key.encode(errors="replace").decode() != row.key:
-            rejected.append((row.key, "its name is not valid UTF-8"))
-        else:
-            usable.append(row)
-    has_class_list = classes is not None
-    if classes is None:
-        classes = sorted({name for row in usable for name in (row.given, row.verified, row.oracle) if name is not None})
-        if all(name.isdecimal() for name in classes):
-            classes.sort(key=int)
-    numbers: dict[str | None, int] = {None: ABSENT} | {name: number for number, name in enumerate(classes)}
-    return Listing(
-        origin=origin,
-        classes=classes,
-        keys=pa.array((row.key for row in usable), pa.large_string()),
-        place=np.fromiter((row.place for row in usable), np.int64),
-        split=np.fromiter((SPLITS.index(row.split) for row in usable), np.int8),
-        given=np.fromiter((numbers[row.given] for row in usable), np.int32),
-        verified=np.fromiter((numbers[row.verified] for row in usable), np.int32),
-        oracle=np.fromiter((numbers[row.oracle] for row in usable), np.int32),
-        rejected=rejected,
-        has_class_list=has_class_list,
-    )
+@dataclass
+class Draft:
+    """What a reader has found, before it is numbered and sorted."""
+
+    rows: list[Row]
+    layout: str
+    classes: list[str] | None = None
+    """In the source's own order, if it has one."""
+    rejected: list[tuple[str, str]] = field(default_factory=list)
+    extras: pa.Table | None = None
+    """For the first rows. Those that were added later have no cells."""
+
+    @property
+    def has_labels(self) -> bool:
+        return any(row.given or row.verified for row in self.rows)
+
+    def add_column(self, name: str, cells: pa.ChunkedArray) -> None:
+        if self.extras is None:
+            self.extras = pa.table({name: cells})
+        elif name not in self.extras.column_names:
+            self.extras = self.extras.append_column(name, cells)
+
+    def build(self, origin: Origin, unlisted: Sequence[str] = ()) -> Listing:
+        """Number the classes, by name unless the source fixes their order, and sort the rows by key."""
+        order = []
+        rows = []
+        rejected = list(self.rejected)
+        keys = [row.key for row in self.rows]
+        for number in sorted(range(len(keys)), key=keys.__getitem__):
+            row = self.rows[number]
+            if row.split != "train" and row.oracle is not None:  # only training is kept from the truth
+                row = row._replace(verified=row.verified or row.oracle, oracle=None)
+            if not row.key.isascii() and row.key.encode(errors="replace").decode() != row.key:
+                rejected.append((row.key, "its name is not valid UTF-8"))
+            else:
+                order.append(number)
+                rows.append(row)
+        classes = _sorted_classes(rows) if self.classes is None else self.classes
+        numbers: dict[str | None, int] = {None: ABSENT} | {name: number for number, name in enumerate(classes)}
+        extras = self.extras
+        if extras is not None:
+            positions = np.array(order, np.int64)
+            extras = extras.take(pa.array(positions, mask=positions >= len(extras)))
+        return Listing(
+            origin=origin,
+            classes=classes,
+            keys=pa.array((row.key for row in rows), pa.large_string()),
+            place=np.fromiter((row.place for row in rows), np.int64),
+            split=np.fromiter((SPLITS.index(row.split) for row in rows), np.int8),
+            given=np.fromiter((numbers[row.given] for row in rows), np.int32),
+            verified=np.fromiter((numbers[row.verified] for row in rows), np.int32),
+            oracle=np.fromiter((numbers[row.oracle] for row in rows), np.int32),
+            rejected=rejected,
+            extras=extras,
+            layout=self.layout,
+            unlisted=len(unlisted),
+            unlisted_examples=list(unlisted[:_EXAMPLES]),
+            has_class_list=self.classes is not None,
+        )
+
+
+def _sorted_classes(rows: list[Row]) -> list[str]:
+    classes = sorted({name for row in rows for name in (row.given, row.verified, row.oracle) if name is not None})
+    return sorted(classes, key=int) if all(re.fullmatch(r"[-+]?\d{1,18}", name) for name in classes) else classes
 
 
 def check_classes(source: Place, classes: list[str]) -> None:
+    if not classes:
+        raise FastnoisyError(f"{source} lists no image with a label. Name its label column with --label-column.")
     if not 2 <= len(classes) <= MAX_CLASSES:
         raise FastnoisyError(
             f"A data set needs 2 to {MAX_CLASSES} classes, and {source} has {len(classes)} ({classes[0]!r} is the "
@@ -124,17 +161,29 @@ def check_classes(source: Place, classes: list[str]) -> None:
         )
 
 
-def without_repeats(source: Place, rows: Iterable[tuple[int, Row]]) -> list[Row]:
-    """Take numbered lines. Keep one of those that say the same of a path, and refuse those that disagree."""
+def first_mentions(rows: Iterable[tuple[int, Row]], position: Callable[[int], tuple[Place, int]]) -> list[int]:
+    """Take numbered rows, and return the number of each path's first. Refuse a path whose rows disagree.
+
+    `position` gives a number's file and line.
+    """
     seen: dict[str, tuple[int, Row]] = {}
-    for line, row in rows:
-        earlier_line, earlier = seen.setdefault(row.key, (line, row))
+    for number, row in rows:
+        first, earlier = seen.setdefault(row.key, (number, row))
         if earlier != row:
+            (file, line), (other_file, other_line) = position(first), position(number)
+            where = f"lines {line} and {other_line}"
+            if other_file != file:
+                where = f"line {line}, and {other_file} on line {other_line},"
             raise FastnoisyError(
-                f"{source} lists {row.key} on lines {earlier_line} and {line} with different labels or splits. "
-                "Keep one of them."
+                f"{file} lists {row.key} on {where} with different labels or splits. Keep one of them."
             )
-    return [row for _, row in seen.values()]
+    return [number for number, _ in seen.values()]
+
+
+def relative_names(files: list[Place]) -> list[str]:
+    """Return the paths from the deepest folder that has them all."""
+    shared = posixpath.commonprefix([str(file) for file in files]).rfind("/") + 1
+    return [str(file)[shared:] for file in files]
 
 
 def key_of(path: str) -> str:
@@ -149,15 +198,11 @@ def split_of(cell: str, where: str) -> str:
 
 @lru_cache(MAX_CLASSES)  # which also lets all rows of a class share one string
 def class_name(cell: str) -> str | None:
-    if whole := re.fullmatch(r"(\d+)\.0+", cell):  # how pandas writes an integer column that has gaps
+    if whole := re.fullmatch(r"(-?\d+)\.0+", cell):  # how pandas writes an integer column that has gaps
         return whole[1]
     return " ".join(unicodedata.normalize("NFC", cell).split()) or None
 
 
-def is_clutter(name: str) -> bool:
-    return (name.startswith(".") and name not in (".", "..")) or name.casefold() in _CLUTTER
-
-
 def refuse_columns(source: Place, columns: Columns) -> None:
-    if any(columns):
+    if columns.are_named:
         raise FastnoisyError(f"Label columns belong to a table, and {source} has none. Name the table's file.")

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from fastnoisy.errors import FastnoisyError
 from fastnoisy.shards.format import MAX_CLASSES
-from fastnoisy.shards.sources.listing import Row, without_repeats
+from fastnoisy.shards.sources.listing import Row, first_mentions
 from fastnoisy.storage.table_reading import open_text
 from fastnoisy.storage.urls import Place
 
@@ -39,4 +39,5 @@ def labels(path: Place, classes: list[str] | None, *, header: str | None = None)
                 )
             yield number, Row(key[0], "train", str(int(label)) if classes is None else classes[int(label)])
 
-    return {row.key: row.given or "" for row in without_repeats(path, numbered())}
+    rows = dict(numbered())
+    return {rows[line].key: rows[line].given or "" for line in first_mentions(rows.items(), lambda line: (path, line))}

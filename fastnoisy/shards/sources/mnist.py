@@ -7,7 +7,7 @@ import zlib
 import numpy as np
 
 from fastnoisy.errors import FastnoisyError
-from fastnoisy.shards.sources.listing import Columns, Listing, Row, build_listing, refuse_columns
+from fastnoisy.shards.sources.listing import Columns, Draft, Listing, Row, refuse_columns
 from fastnoisy.shards.sources.origins import Arrays
 from fastnoisy.storage.files import entries
 from fastnoisy.storage.urls import Place
@@ -32,7 +32,7 @@ def read(source: Place, columns: Columns, workers: int) -> Listing | None:
         pixels.append(images)
         for number, label in enumerate(map(str, labels.tolist())):
             rows.append(Row(f"{split}/{number:05d}", split, label, label if split == "test" else None, place=len(rows)))
-    return build_listing(Arrays(np.concatenate(pixels)), rows)
+    return Draft(rows, "MNIST's IDX files").build(Arrays(np.concatenate(pixels)))
 
 
 def _read_idx(path: Place, axes: int) -> np.ndarray:

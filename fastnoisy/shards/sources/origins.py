@@ -14,6 +14,9 @@ from PIL import Image
 
 from fastnoisy.errors import FastnoisyError
 from fastnoisy.shards.images import MAX_FILE_BYTES, UnusableImageError
+from fastnoisy.shards.sources.archive_folders import InArchive
+from fastnoisy.shards.sources.archives import read_range
+from fastnoisy.shards.sources.spool import Spool
 from fastnoisy.storage.urls import Place, Url
 
 NOWHERE = -1
@@ -40,9 +43,13 @@ class Files:
     tars: list[Place] = field(default_factory=list)
     members: np.ndarray = field(default_factory=lambda: np.empty((0, 3), np.int64))
     """For each place: the tar's number, and the member's offset and size."""
+    spool: Spool | None = None
+    """It stands among `tars` for the sources that were unpacked into it."""
 
     @property
     def is_remote(self) -> bool:
+        if isinstance(self.root, InArchive):
+            return isinstance(self.root.contents.stored, Url)
         return isinstance(self.root, Url)
 
     @cached_property
@@ -57,13 +64,19 @@ class Files:
         if place != NOWHERE:
             number, offset, size = self.members[place].tolist()
             return _read_member(self.tars[number], offset, size)
-        # macOS writes accents in file names decomposed, and spreadsheets write them composed.
-        for name in (key,) if key.isascii() else (key, *(unicodedata.normalize(form, key) for form in ("NFC", "NFD"))):
+        for name in _spellings(key):
             if (content := self._read_file(name)) is not None:
                 return content
         raise UnusableImageError("the file is missing")
 
+    def has(self, key: str) -> bool:
+        if isinstance(self.root, Url):
+            return any((self.root / name).is_file() for name in _spellings(key))
+        return any(os.path.isfile(self._path(name)) for name in _spellings(key))
+
     def _read_file(self, name: str) -> bytes | None:
+        if isinstance(self.root, InArchive):
+            return self.root.read_file(name)
         try:
             if isinstance(self.root, Url):
                 content = (self.root / name).read_bytes()
@@ -82,13 +95,22 @@ class Files:
             raise  # a failing disk is no fault of the image
 
     def stamp(self, key: str, place: int) -> object:
+        if isinstance(self.root, InArchive):
+            return self.root.contents.stamp
         if isinstance(self.root, Url):
             return None
+        if self.spool and place != NOWHERE and self.tars[self.members[place, 0]] == self.spool.path:
+            return self.spool.stamp
         try:
             status = os.stat(self._path(key) if place == NOWHERE else str(self.tars[self.members[place, 0]]))
         except (OSError, ValueError):
             return None
         return status.st_size, status.st_mtime_ns
+
+
+def _spellings(key: str) -> tuple[str, ...]:
+    """macOS writes accents in file names decomposed, and spreadsheets write them composed."""
+    return (key,) if key.isascii() else (key, *(unicodedata.normalize(form, key) for form in ("NFC", "NFD")))
 
 
 def _check_size(size: int) -> None:
@@ -110,11 +132,7 @@ def _read_whole(path: str, size: int) -> bytes:
 
 def _read_member(tar: Place, offset: int, size: int) -> bytes:
     _check_size(size)
-    if isinstance(tar, Url):
-        content = tar.read_range(offset, size) if size else b""
-    else:
-        with open(tar, "rb", buffering=0) as file:
-            content = os.pread(file.fileno(), size, offset)
+    content = read_range(tar, offset, size)
     if len(content) != size:
         raise FastnoisyError(f"{tar} has changed since it was listed. Run the command again.")
     return content

@@ -24,13 +24,13 @@ def question_classes(source: Place, listing: Listing, earlier_classes: Collectio
     """
     in_train = listing.split == TRAIN
     numbers = np.unique([labels[in_train] for labels in (listing.given, listing.verified, listing.oracle)])
-    trained = {listing.classes[number] for number in numbers if number != ABSENT} | set(earlier_classes)
+    trained = {listing.classes[number] for number in numbers if number >= 0} | set(earlier_classes)
     if not trained:  # a set for scoring alone
         return
     by_root = {_root(name): name for name in sorted(trained)}
     best = np.where(listing.verified != ABSENT, listing.verified, listing.given)
     for split in (VAL, TEST):
-        labels = best[(listing.split == split) & (best != ABSENT)]
+        labels = best[(listing.split == split) & (best >= 0)]
         counts = {
             listing.classes[n]: int(count) for n, count in zip(*np.unique(labels, return_counts=True), strict=True)
         }

@@ -1,31 +1,68 @@
-"""Finding the files of a folder that may be images."""
+"""Finding the files of a folder, without the clutter, and without what fastnoisy has written there."""
 
-import mimetypes
 import os
 import posixpath
+import unicodedata
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from fastnoisy.console import say
-from fastnoisy.shards.sources.listing import is_clutter
+from fastnoisy.errors import FastnoisyError
+from fastnoisy.shards.sources.names import IMAGE_EXTENSIONS, extension_of, is_clutter, may_be_image, split_folders
 from fastnoisy.shards.sources.own_folders import is_own_folder
 from fastnoisy.storage.urls import Place, Url
 
-_DATA_EXTENSIONS = {".npy", ".parquet", ".jsonl", ".safetensors", ".onnx"}
-"""What an unfinished job of ours may leave, and Python knows no type for."""
+Wanted = Callable[[str], bool]
+"""Says by its relative path whether to enter a folder."""
 
 
-def may_be_image(name: str) -> bool:
-    """Scraped images often have no extension, or an odd one."""
-    extension = os.path.splitext(name)[1].lower()
-    return extension not in _DATA_EXTENSIONS and mimetypes.types_map.get(extension, "image/").startswith("image/")
+def find_files(folder: Place) -> list[str]:
+    """Return the sorted relative paths, at any depth."""
+    return sorted(_list(folder) if isinstance(folder, Url) else _walk(str(folder)))
 
 
 def find_images(folder: Place) -> list[str]:
-    """Return the sorted relative paths, at any depth, but for those in the folders that fastnoisy has written."""
-    paths = _list(folder) if isinstance(folder, Url) else _walk(str(folder))
-    return sorted(filter(may_be_image, paths))
+    return list(filter(may_be_image, find_files(folder)))
+
+
+def search_images(folder: Place, wanted: Wanted) -> Iterator[str]:
+    """Yield the images in the wanted folders. The search is ours and not the user's, so it is quiet and forgiving."""
+    if not isinstance(folder, Url):
+        yield from filter(may_be_image, _walk(str(folder), wanted))
+        return
+    try:
+        paths = _list(folder)
+    except FastnoisyError:  # a bucket may allow reading, and not listing
+        return
+    yield from (path for path in paths if may_be_image(path) and wanted(posixpath.dirname(path)))
+
+
+def images_near(root: Place, keys: Iterable[str]) -> Iterator[str]:
+    """Yield the images in and beside the folders of `keys`, and in split folders.
+
+    A table may lie in a home folder, or reach its images through a link to a whole disk, so not all is searched.
+    """
+    named = {key.rpartition("/")[0] for key in keys}
+    parents = {"", *named, *map(posixpath.dirname, named)}
+    above = {folder.rsplit("/", depth)[0] for folder in named for depth in range(folder.count("/") + 1)}
+
+    def wanted(folder: str) -> bool:
+        top = folder.partition("/")[0]
+        return folder in above or posixpath.dirname(folder) in parents or bool(split_folders([top]))
+
+    return search_images(root, wanted)
+
+
+def unnamed(images: Iterable[str], keys: Iterable[str]) -> list[str]:
+    """Return the sorted images that are not among `keys`. Only a usual extension makes an unread file an image."""
+    named = set(map(composed, keys))
+    return sorted(path for path in images if composed(path) not in named and extension_of(path) in IMAGE_EXTENSIONS)
+
+
+def composed(path: str) -> str:
+    """macOS writes accents in file names decomposed, and spreadsheets write them composed."""
+    return path if path.isascii() else unicodedata.normalize("NFC", path)
 
 
 def _is_passed_over(folder: Place, names: list[str]) -> bool:
@@ -35,27 +72,40 @@ def _is_passed_over(folder: Place, names: list[str]) -> bool:
 
 
 def _list(root: Url) -> list[str]:
-    paths = list(root.sizes(deep=True))
     folders = defaultdict(list)
-    for folder, name in map(posixpath.split, paths):
+    for path in root.sizes(deep=True):
+        folder, _, name = path.rpartition("/")
         folders[folder].append(name)
     own = tuple(f"{folder}/" for folder, names in folders.items() if folder and _is_passed_over(root / folder, names))
-    return [path for path in paths if not path.startswith(own) and not any(map(is_clutter, path.split("/")))]
+    paths = []
+    for folder, names in folders.items():
+        prefix = f"{folder}/" if folder else ""
+        if not prefix.startswith(own) and not any(map(is_clutter, folder.split("/"))):
+            paths += [prefix + name for name in names if not is_clutter(name)]
+    return paths
 
 
-def _walk(root: str) -> Iterator[str]:
+def _walk(root: str, wanted: Wanted | None = None) -> Iterator[str]:
     """Follow links, except those back to a folder above."""
     pending: list[tuple[str, tuple[str, ...]]] = [("", (os.path.realpath(root),))]
     while pending:
         prefix, above = pending.pop()
-        with os.scandir(above[-1]) as listing:
-            entries = list(listing)
-        if prefix and _is_passed_over(Path(root, prefix), [entry.name for entry in entries]):
-            continue
-        for entry in entries:
-            if is_clutter(entry.name):
+        try:
+            with os.scandir(above[-1]) as listing:
+                entries = [(entry.name, entry.is_dir()) for entry in listing]
+        except OSError:
+            if wanted:
                 continue
-            if not entry.is_dir():
-                yield prefix + entry.name
-            elif (target := os.path.realpath(entry)) not in above:
-                pending.append((f"{prefix}{entry.name}/", (*above, target)))
+            raise
+        is_own = is_own_folder if wanted else _is_passed_over
+        if prefix and is_own(Path(root, prefix), [name for name, _ in entries]):
+            continue
+        for name, is_folder in entries:
+            if is_clutter(name):
+                continue
+            if not is_folder:
+                yield prefix + name
+            elif wanted is None or wanted(prefix + name):
+                target = os.path.realpath(os.path.join(above[-1], name))
+                if target not in above:
+                    pending.append((f"{prefix}{name}/", (*above, target)))

@@ -1,56 +1,28 @@
-"""WebDataset tars and img2dataset output, with the label in a `.cls` member or in a field of a `.json` member."""
+"""WebDataset tars and img2dataset's tars, with the label in a `.cls` member or in a field of a `.json` member."""
 
-import posixpath
 import re
 from functools import partial
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
 
 from fastnoisy.distributed.workers import in_processes
-from fastnoisy.errors import FastnoisyError, unknown
-from fastnoisy.shards.sources.archives import Archive, Member, open_archive
-from fastnoisy.shards.sources.listing import (
-    SPLIT_NAMES,
-    Columns,
-    Listing,
-    Row,
-    build_listing,
-    class_name,
-    is_clutter,
-    split_of,
-)
+from fastnoisy.shards.sources import sidecars
+from fastnoisy.shards.sources.archives import Archive, Member, Tar, open_archive, uncompressed
+from fastnoisy.shards.sources.listing import Columns, Listing, relative_names
+from fastnoisy.shards.sources.names import IMAGE_EXTENSIONS, SPLIT_NAMES, TAR_ENDINGS, extension_of, is_clutter
 from fastnoisy.shards.sources.origins import Files
 from fastnoisy.shards.sources.own_folders import is_own_folder
-from fastnoisy.shards.sources.table import label_fields, refuse_ambiguous
-from fastnoisy.storage.files import entries, local_copy
-from fastnoisy.storage.table_reading import cell_text, column_name, json_object
+from fastnoisy.shards.sources.spool import Spool
+from fastnoisy.storage.files import entries
 from fastnoisy.storage.urls import Place
 
-TAR_ENDINGS = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst")
-IMAGE_EXTENSIONS = {
-    "jpg",
-    "jpeg",
-    "jfif",
-    "png",
-    "webp",
-    "gif",
-    "bmp",
-    "tif",
-    "tiff",
-    "ppm",
-    "pgm",
-    "avif",
-    "jp2",
-    "img",
-}
-_MAX_LABEL_BYTES = 2**24
+__all__ = ["IMAGE_EXTENSIONS", "TAR_ENDINGS", "find_tars", "has_samples", "read", "read_open"]
 
-Scan = tuple[list[Row], list[Member], list[tuple[str, str]], set[str]]
+Scanned = tuple[sidecars.Scan, np.ndarray]
+"""A tar's samples, and the offset and size of each one's image."""
 
 
-def find_tars(source: Place) -> list[Place]:
+def find_tars(source: Place, endings: tuple[str, ...] = (".tar",)) -> list[Place]:
     """Return the tars of a folder that has no other folders than splits' folders of tars."""
     listed = {name: size for name, size in sorted(entries(source).items()) if not is_clutter(name)}
     folders = [name for name, size in listed.items() if size is None and name != "_tmp"]  # img2dataset's scratch
@@ -58,10 +30,11 @@ def find_tars(source: Place) -> list[Place]:
     if any(_may_hold_samples(source / name) for name in others):
         return []
     folders = [name for name in folders if name not in others]
-    inner = [find_tars(source / name) for name in folders]
+    inner = [find_tars(source / name, endings) for name in folders]
     if not all(inner):  # class folders, perhaps beside the tar that they were unpacked from
         return []
-    return [source / name for name in listed if name.casefold().endswith(".tar")] + [t for tars in inner for t in tars]
+    own = [source / name for name in listed if name.casefold().endswith(endings)]
+    return own + [tar for tars in inner for tar in tars]
 
 
 def _may_hold_samples(folder: Place) -> bool:
@@ -69,96 +42,58 @@ def _may_hold_samples(folder: Place) -> bool:
     return not (all(map(is_clutter, names)) or is_own_folder(folder, names))
 
 
-def read(source: Place, tars: list[Place], columns: Columns, workers: int) -> Listing:
-    shared = posixpath.commonprefix([str(tar) for tar in tars]).rfind("/") + 1
-    named = [(tar, str(tar)[shared:]) for tar in dict.fromkeys(tars)]
-    rows: list[Row] = []
-    rejected = []
-    members = []
-    fields = set()
-    first_use = {}
-    for number, (found, images, faults, seen) in enumerate(in_processes(partial(_scan, columns), named, workers)):
-        for row in found:
-            rows.append(row._replace(place=len(rows)))
-            first_use.update({name: row.key for name in row[2:5] if name and name not in first_use})
-        members.append(np.array([(number, image.offset, image.size) for image in images], np.int64).reshape(-1, 3))
-        rejected += faults
-        fields |= seen
-    for field, is_named in zip(label_fields(columns), columns.labels, strict=True):
-        if is_named and field not in fields:
-            raise FastnoisyError(f"{source}: {unknown('field', field, sorted(fields))}")
-    if rows and not first_use:
-        raise FastnoisyError(
-            f"The samples of {source} have no .cls member and no `label` field. "
-            f"Name their field with --label-column; they have: {', '.join(sorted(fields)) or 'none'}."
-        )
-    refuse_ambiguous(source, first_use, {row.given for row in rows})
-    origin = Files(tars[0].parent, [tar for tar, _ in named], np.concatenate(members))
-    return build_listing(origin, rows, rejected=rejected)
+def has_samples(members: list[Member], columns: Columns) -> bool:
+    """Tell a WebDataset tar from a folder that was packed, which may have a few JSON files too."""
+    extensions = [extension_of(member.name) for member in members]
+    kinds = sidecars.KINDS if columns.given == "txt" else ("json", "cls")
+    images = sum(extension in IMAGE_EXTENSIONS for extension in extensions)
+    return "cls" in extensions or 0 < images <= 2 * sum(extension in kinds for extension in extensions)
 
 
-def _scan(columns: Columns, named: tuple[Place, str]) -> Scan:
-    """Return a tar's rows, their image members, what is quarantined, and the names of its fields."""
-    (tar, name) = named
-    wanted = label_fields(columns)
-    rows, images = [], []
-    fields: set[str] = set()
-    words = [tar.parent.name.casefold(), *re.findall(r"[a-z]+", tar.name.casefold())]
+def read(source: Place, paths: list[Place], columns: Columns, workers: int) -> Listing:
+    paths = list(dict.fromkeys(paths))
+    tars, spool = uncompressed(paths)
+    named = list(zip(tars, relative_names(paths), strict=True))
+    return _build(source, tars, list(in_processes(partial(_open_and_scan, columns), named, workers)), spool, columns)
+
+
+def read_open(tar: Tar, archive: Archive, spool: Spool | None, columns: Columns) -> Listing:
+    """Read one tar that has been listed already."""
+    return _build(tar.path, [tar], [_scan(columns, tar, tar.path.name, archive)], spool, columns)
+
+
+def _build(source: Place, tars: list[Tar], scanned: list[Scanned], spool: Spool | None, columns: Columns) -> Listing:
+    layout = f"{len(tars)} WebDataset tar{'s' * (len(tars) > 1)}"
+    draft = sidecars.collect(source, [scan for scan, _ in scanned], columns, layout)
+    draft.rows = [row._replace(place=place) for place, row in enumerate(draft.rows)]
+    members = np.concatenate([np.insert(images, 0, number, axis=1) for number, (_, images) in enumerate(scanned)])
+    return draft.build(Files(tars[0].path.parent, [tar.stored for tar in tars], members, spool))
+
+
+def _open_and_scan(columns: Columns, named: tuple[Tar, str]) -> Scanned:
+    with open_archive(named[0]) as archive:
+        return _scan(columns, *named, archive)
+
+
+def _scan(columns: Columns, tar: Tar, name: str, archive: Archive) -> Scanned:
+    words = [tar.path.parent.name.casefold(), *re.findall(r"[a-z]+", tar.path.name.casefold())]
     split = next((SPLIT_NAMES[word] for word in reversed(words) if word in SPLIT_NAMES), "train")
-    with open_archive(tar) as archive:
-        rejected = [(name, archive.damage)] if archive.damage else []
-        for stem, parts in _samples(archive.members).items():
-            pictures = [member for extension, member in parts if extension in IMAGE_EXTENSIONS]
-            if len(pictures) != 1:
-                rejected.append((f"{name}/{stem}", f"the sample has {len(pictures)} images"))
-                continue
-            key = f"{name}/{pictures[0].name}"
-            try:
-                values = _values(archive, dict(parts), key)
-                given, verified, oracle = (cell_text(values.get(field), key) if field else "" for field in wanted)
-                if not columns.given and "cls" in values:
-                    given = cell_text(values["cls"], key)
-                own_split = split_of(cell_text(values.get("split"), key) or split, key)
-            except FastnoisyError as error:
-                rejected.append((key, str(error).replace(key, "its metadata")))
-                continue
-            fields.update(values)
-            rows.append(Row(key, own_split, class_name(given), class_name(verified), class_name(oracle)))
-            images.append(pictures[0])
-    return rows, images, rejected + _failed_downloads(tar, name), fields
-
-
-def _samples(members: list[Member]) -> dict[str, list[tuple[str, Member]]]:
-    """Group by all but the last extension, so that names with dots stay apart."""
-    samples: dict[str, list[tuple[str, Member]]] = {}
-    for member in members:
-        stem, extension = posixpath.splitext(member.name)
-        samples.setdefault(stem, []).append((extension[1:].casefold(), member))
-    # WebDataset itself splits at the first dot, as in KEY.input.jpg and KEY.output.cls.
-    for stem in [stem for stem, parts in samples.items() if len(parts) == 1]:
-        folder, base = posixpath.split(stem)
-        if (short := posixpath.join(folder, base.partition(".")[0])) != stem:
-            samples.setdefault(short, []).extend(samples.pop(stem))
-    return samples
-
-
-def _values(archive: Archive, parts: dict[str, Member], key: str) -> dict[str, object]:
-    texts = {
-        extension: archive.read(parts[extension]).decode("utf-8-sig", "surrogateescape")
-        for extension in ("json", "cls", "txt")
-        if extension in parts and parts[extension].size <= _MAX_LABEL_BYTES
-    }
-    values = json_object(texts.pop("json"), key) if "json" in texts else {}
-    return {column_name(field): value for field, value in values.items()} | texts
-
-
-def _failed_downloads(tar: Place, name: str) -> list[tuple[str, str]]:
-    """img2dataset lists them in a Parquet file beside the tar."""
-    if not (path := tar.parent / f"{tar.name.removesuffix('.tar')}.parquet").is_file():
-        return []
-    try:
-        with local_copy(path) as local:
-            rows = pq.read_table(local, columns=["key", "status"]).to_pylist()
-    except pa.ArrowException:  # it is not img2dataset's
-        return []
-    return [(f"{name}/{row['key']}", f"img2dataset: {row['status']}") for row in rows if row["status"] != "success"]
+    scan = sidecars.Scan(columns, rejected=[(name, archive.damage)] if archive.damage else [])
+    images = []
+    for stem, parts in sidecars.group_samples((member.name, member) for member in archive.members).items():
+        pictures = [member for extension, member in parts if extension in IMAGE_EXTENSIONS]
+        if len(pictures) != 1:
+            scan.rejected.append((f"{name}/{stem}", f"the sample has {len(pictures)} images"))
+            continue
+        contents = {
+            extension: archive.read(member)
+            for extension, member in parts
+            if extension in sidecars.KINDS and member.size <= sidecars.MAX_LABEL_BYTES
+        }
+        top, slash, _ = stem.partition("/")
+        own_split = SPLIT_NAMES.get(top.casefold(), split) if slash and split == "train" else split
+        if scan.add(f"{name}/{pictures[0].name}", own_split, contents):
+            images.append((pictures[0].offset, pictures[0].size))
+    report = tar.path.parent / f"{tar.path.name.partition('.tar')[0]}.parquet"
+    scan.rejected += sidecars.failed_downloads(report, name)
+    return scan.close(), np.array(images, np.int64).reshape(-1, 2)

@@ -1,0 +1,188 @@
+"""Choosing a table's label and split columns, and reading them."""
+
+import re
+import shlex
+import unicodedata
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from fastnoisy.errors import FastnoisyError, unknown
+from fastnoisy.shards.sources.listing import Columns, class_name, split_of
+from fastnoisy.shards.sources.markers import DOUBTFUL_NAMES, find_markers
+from fastnoisy.shards.sources.names import SPLIT_NAMES
+from fastnoisy.storage.table_reading import TextTable, column_name
+from fastnoisy.storage.urls import Place
+
+T = TypeVar("T")
+Where = Callable[[int], str]
+"""Names a row's file and line."""
+
+_LABEL_COLUMNS = ("class", "class_name", "classname", "class_id", "classid", "category", "target", "choice")
+"""What a label column is usually called, if not `label`. Label Studio's is `choice`."""
+_SPLIT_COLUMNS = ("set", "subset", "data_set", "dataset", "partition")
+"""These are splits only if all their cells are."""
+_ROW_NUMBERS = ("id", "index", "unnamed:_0", "_index_level_0_")
+_NOT_ONE_CLASS = ("text", "caption", "prompt", "description", "url", "labels", "tags")
+_HOT, _COLD = ("1", "1.0", "True", "TRUE", "true"), ("0", "0.0", "False", "FALSE", "false", "")
+_FEW_ROWS = 100
+"""In a longer table, a column whose cells mostly differ holds no classes."""
+_MOST_MULTI_LABEL = 0.05
+"""The share of one-hot rows that may be slips. With more, the table is of another task."""
+_LIST = re.compile(r"""\[\s*(['"].*['"]|[\d.]+([, ]+[\d.]+)+)\s*\]|\{\s*['"].*\}""")
+
+
+class NoLabelColumnError(FastnoisyError):
+    """The table has columns, and it is not clear which has the labels."""
+
+
+class Labels(NamedTuple):
+    given: list[str | None]
+    verified: list[str | None]
+    oracle: list[str | None]
+    used: list[str]
+    """The columns that were read."""
+    phrase: str
+    classes: list[str] | None
+    several: list[int]
+    """The rows that have several labels."""
+
+
+def label_fields(columns: Columns) -> list[str]:
+    """Return the columns of the given, the verified and the oracle label. The oracle's is never also verified."""
+    oracle = column_name(columns.oracle or "")
+    verified = column_name(columns.verified or ("" if oracle == "true_label" else "true_label"))
+    return [column_name(columns.given or "label"), verified, oracle]
+
+
+def read_splits(table: TextTable, where: Where) -> list[str] | None:
+    """Take the split column out of the table, and return its splits. Return None if it has none."""
+    candidates = [name for name in _SPLIT_COLUMNS if name in table.columns and name not in table.faults]
+    named = [n for n in candidates if all(c.casefold() in SPLIT_NAMES for c in table.column(n).unique().to_pylist())]
+    if (name := next((name for name in ("split", *named) if name in table.columns), None)) is None:
+        return None
+    splits = _convert(table.column(name), lambda cell, row: split_of(cell, where(row)))
+    del table.columns[name]
+    return splits
+
+
+def read_labels(source: Place, table: TextTable, columns: Columns, where: Where, *, is_one_hot: bool = False) -> Labels:
+    """Read a table from which the paths and the splits have been taken."""
+    _, verified, oracle = label_fields(columns)
+    given = _given_columns(source, table, columns, is_one_hot)
+    for name in (*given, *(name for name, said in ((verified, columns.verified), (oracle, columns.oracle)) if said)):
+        if name not in table.columns:
+            raise FastnoisyError(
+                f"{source}: {unknown('column', name, table.columns)} "
+                "Name the label columns with --label-column and --true-label-column."
+            )
+    first_use: dict[str, str] = {}
+
+    def label(cell: str, row: int) -> str | None:
+        if _LIST.fullmatch(cell):
+            raise FastnoisyError(f"{where(row)}: the label {cell:.60} is a list. A sample has one label.")
+        if (name := class_name(cell)) is not None:
+            first_use.setdefault(name, where(row).removeprefix(f"{source}, "))
+        return name
+
+    several: list[int] = []
+    if len(given) > 1 or (is_one_hot and given):
+        cells, several = _from_one_hot(table, given, where)
+        phrase = f"labels from {len(given)} one-hot columns"
+    else:
+        cells = table.column(given[0] if given else "")
+        phrase = f"labels from the column {table.spellings[given[0]]}" if given else "no given labels"
+    if verified in table.columns:
+        phrase += f", verified labels from {table.spellings[verified]}"
+    labels = [_convert(column, label) for column in (cells, table.column(verified), table.column(oracle))]
+    used = [name for name in (*given, verified, oracle) if name in table.columns]
+    listed = [class_name(cell) or cell for name in used for cell in table.class_lists.get(name, [])]
+    if not listed:
+        markers = find_markers(first_use, columns.earlier_classes)
+        refuse_ambiguous(source, {n: line for n, line in first_use.items() if n not in markers}, set(labels[0]))
+    classes = list(dict.fromkeys([*listed, *first_use])) if listed else None
+    return Labels(labels[0], labels[1], labels[2], used, phrase, classes, several)
+
+
+def _convert(cells: pa.ChunkedArray, convert: Callable[[str, int], T]) -> list[T]:
+    """Convert each distinct cell once, with the first row that has it."""
+    encoded = cells.combine_chunks().dictionary_encode()
+    numbers = encoded.indices.to_numpy()
+    first_rows = np.unique(numbers, return_index=True)[1].tolist()
+    values = list(map(convert, encoded.dictionary.to_pylist(), first_rows))
+    return [values[number] for number in numbers.tolist()]
+
+
+def _given_columns(source: Place, table: TextTable, columns: Columns, is_one_hot: bool) -> list[str]:
+    """Return the column of the given labels, or their one-hot columns, or none if the table has no others."""
+    given, verified, oracle = label_fields(columns)
+    if columns.given:
+        return [given] if given in table.columns else [column_name(name) for name in columns.given.split(",")]
+    others = [name for name in table.columns if name not in (verified, oracle, *_ROW_NUMBERS)]
+    flags = [name for name in others if name not in table.faults and _is_binary(table.column(name))]
+    if flags == others and (len(flags) > 1 or is_one_hot):
+        return flags
+    if given in others:
+        return [given]
+    usual = [name for name in others if name in table.class_lists] or [n for n in others if n in _LABEL_COLUMNS]
+    if len(usual) == 1:
+        return usual
+    if not usual and (not others or verified in table.columns):
+        return []
+    if len(others) == 1 and others[0] not in _NOT_ONE_CLASS:
+        distinct = len(table.column(others[0]).unique())
+        if distinct <= max(len(table.lines) / 2, _FEW_ROWS):
+            return others
+    one_hot = f" For one-hot columns: --label-column {shlex.quote(','.join(flags))}." if len(flags) > 1 else ""
+    raise NoLabelColumnError(
+        f"{source}: {unknown('column', given, others)} "
+        f"Name the label columns with --label-column and --true-label-column.{one_hot}"
+    )
+
+
+def _is_binary(cells: pa.ChunkedArray) -> bool:
+    values = set(cells.unique().to_pylist())
+    return values != {""} and values <= {*_HOT, *_COLD}
+
+
+def _from_one_hot(table: TextTable, names: list[str], where: Where) -> tuple[pa.ChunkedArray, list[int]]:
+    """Return each row's class, which is empty if it has none or several, and the rows that have several."""
+    counts = np.zeros(len(table.lines), np.int32)
+    chosen = np.zeros(len(table.lines), np.int32)
+    for number, name in enumerate(names, 1):
+        cells = table.column(name)
+        if (row := pc.index(pc.is_in(cells, pa.array([*_HOT, *_COLD])), False).as_py()) >= 0:
+            raise FastnoisyError(f"{where(row)}: the one-hot column {name!r} has {cells[row]}. Write 0 or 1.")
+        is_hot = pc.is_in(cells, pa.array(_HOT)).to_numpy()
+        counts += is_hot
+        chosen[is_hot] = number
+    several = np.flatnonzero(counts > 1).tolist()
+    if len(several) > _MOST_MULTI_LABEL * len(counts):
+        raise FastnoisyError(
+            f"{where(several[0])} has several labels, as {len(several)} of the {len(counts)} rows do. A sample has one "
+            "label. Name the columns that exclude each other: --label-column A,B,C. "
+            "One column gives the classes 0 and 1."
+        )
+    classes = pa.array(["", *(table.spellings[name] for name in names)])
+    return pa.chunked_array([classes.take(np.where(counts == 1, chosen, 0))]), several
+
+
+def refuse_ambiguous(source: Place, first_use: dict[str, str], given_names: set[str | None]) -> None:
+    """Refuse class names that are probably slips. `first_use` says where each was first seen."""
+    spellings: dict[str, str] = {}
+    for name, where in first_use.items():
+        if any(unicodedata.category(character) in ("Cc", "Cs") for character in name):
+            raise FastnoisyError(f"{source}, {where}: the label {name!r} has a control character. Remove it.")
+        if (other := spellings.setdefault(name.casefold(), name)) != name:
+            raise FastnoisyError(
+                f"{source} has the labels {other!r} ({first_use[other]}) and {name!r} ({where}), which differ "
+                "only in letter case. Spell one class one way, and give different classes different names."
+            )
+        if name.casefold() in DOUBTFUL_NAMES and name not in given_names:
+            raise FastnoisyError(
+                f"{source}, {where}: the true label {name!r} is no given label, and may mean that there is none. "
+                "Leave such cells empty, or rename the class."
+            )

@@ -1,0 +1,260 @@
+"""Deciding how a folder of images is labelled: by tables, by a file beside each image, or by its folders.
+
+Where two of them give different labels, the user is asked.
+"""
+
+import posixpath
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from fastnoisy.console import say
+from fastnoisy.errors import FastnoisyError
+from fastnoisy.shards.sources import folders, sidecars, table
+from fastnoisy.shards.sources.listing import Columns, Draft, Listing
+from fastnoisy.shards.sources.markers import UNLABELLED_NAMES, without_markers
+from fastnoisy.shards.sources.names import (
+    IMAGE_EXTENSIONS,
+    TABLE_ENDINGS,
+    extension_of,
+    is_note,
+    may_be_image,
+    split_folders,
+    split_in,
+)
+from fastnoisy.shards.sources.origins import Files
+from fastnoisy.shards.sources.table_labels import NoLabelColumnError, label_fields
+from fastnoisy.shards.sources.unsupported import remedy_for
+from fastnoisy.shards.sources.walking import unnamed
+from fastnoisy.storage.table_reading import NoKeyColumnError
+from fastnoisy.storage.urls import Place
+
+_DECLARED_TABLES = ("metadata.csv", "metadata.jsonl", "metadata.parquet", table.ROBOFLOW_TABLE)
+"""Hugging Face's and Roboflow's, which label the images beside them at any depth."""
+_OUR_COLUMNS = {"given_label_used", "error_probability", "other_path", "probability", "action"}
+"""Of predictions, audits and decisions, which people keep beside their images."""
+_LABEL_EXTENSIONS = {"json", "txt", "xml", "cls", "xlsx", "xls", "ods", "mat", *(end[1:] for end in TABLE_ENDINGS)}
+_MOST_TABLES = 20
+"""That are opened to see whether they list images."""
+MOST_PREVIEWS = 10
+"""Loose images that a wrapper folder may have beside it."""
+_TRIED_SIDECARS = 20
+
+
+class Tree(NamedTuple):
+    root: Place
+    images: list[str]
+    others: list[str]
+
+    @classmethod
+    def of(cls, root: Place, files: list[str]) -> "Tree":
+        tree = cls(root, [], [])
+        for path in files:
+            (tree.images if may_be_image(path) else tree.others).append(path)
+        return tree
+
+    @property
+    def has_photos(self) -> bool:
+        """Say whether any file is an image by its extension."""
+        return any(extension_of(path) in IMAGE_EXTENSIONS for path in self.images)
+
+    def inside(self, folder: str) -> "Tree":
+        prefix = f"{folder}/"
+        images, others = ([p.removeprefix(prefix) for p in paths if p.startswith(prefix)] for paths in self[1:])
+        return Tree(self.root / folder, images, others)
+
+    def label_files(self) -> list[str]:
+        """Return the files that may hold labels, those nearest the top first."""
+        paths = [path for path in self.others if extension_of(path) in _LABEL_EXTENSIONS and not is_note(path)]
+        return sorted((path for path in paths if "submission" not in path.casefold()), key=lambda path: path.count("/"))
+
+
+def read(tree: Tree, columns: Columns, workers: int) -> Listing | str:
+    """Return the listing, or the name of a wrapper folder in which to start again."""
+    level = columns.given if columns.given in folders.LEVELS and not columns._replace(given=None).are_named else None
+    wrapper = _wrapper(tree, columns, level)
+    parts = [] if level else _open_tables(tree, columns, wrapper)
+    if wrapper and not parts:
+        return wrapper
+    if parts and (listing := _from_tables(tree, parts, columns)):
+        return listing
+    if not level and (listing := _from_sidecars(tree, columns, workers)):
+        return listing
+    if not level and columns.are_named:
+        raise FastnoisyError(
+            f"{tree.root} has no table that lists its images. For class folders, --label-column is `folder` or "
+            f"`subfolder`. {remedy_for(tree.root, tree.others)}"
+        )
+    return _from_folders(tree, columns, level)
+
+
+def _wrapper(tree: Tree, columns: Columns, level: str | None) -> str | None:
+    """Return the one folder that holds everything, as after unpacking an archive, unless it is a class or a split."""
+    content = [path for path in tree.images if extension_of(path) in IMAGE_EXTENSIONS] or tree.images + tree.others
+    tops = {path.partition("/")[0] for path in content if "/" in path}
+    loose = sum("/" not in path for path in content)
+    if len(tops) != 1 or loose > MOST_PREVIEWS:
+        return None
+    (top,) = tops
+    if split_folders([top]) or top in columns.earlier_classes or top.casefold() in UNLABELLED_NAMES:
+        return None
+    inner = {path.split("/")[1] for path in content if path.count("/") > 1}
+    has_table = any(path.startswith(f"{top}/") and path.casefold().endswith(TABLE_ENDINGS) for path in tree.others)
+    if not inner:
+        return top if has_table or not (tree.has_photos or columns.earlier_classes) else None
+    if not columns.earlier_classes or has_table or split_folders(inner) or inner & set(columns.earlier_classes):
+        return top
+    if level is None and not all(name.isdecimal() for name in inner):
+        raise FastnoisyError(
+            f"{tree.root} has one folder, {top}, with folders in it. If {top!r} is a new class, add --label-column "
+            f"folder. If {min(inner)!r} is, name {tree.root / top} as SOURCE."
+        )
+    return None
+
+
+def _open_tables(tree: Tree, columns: Columns, wrapper: str | None) -> list[table.Part]:
+    """Return the tables that list the tree's images. Those inside a wrapper are read from there."""
+    paths = [path for path in tree.label_files() if path.casefold().endswith(TABLE_ENDINGS)]
+    paths = [path for path in paths if not (wrapper and path.startswith(f"{wrapper}/"))]
+    declared = [path for path in paths if posixpath.basename(path) in _DECLARED_TABLES]
+    root, base = table.image_root(tree.root, columns)
+    images = table.searcher(root, base) if columns.image_root else lambda: tree.images
+    parts = {}
+    for path in declared or [path for path in paths if path.count("/") <= 1][:_MOST_TABLES]:
+        try:
+            part = table.open_part(tree.root / path, columns, root, base or posixpath.dirname(path), images)
+        except FastnoisyError as error:
+            is_foreign = isinstance(error, NoKeyColumnError) or "UTF-8" in str(error) or "Parquet" in str(error)
+            if declared or not is_foreign:
+                raise
+            continue
+        if part.is_found and part.keys and _OUR_COLUMNS.isdisjoint(part.table.columns):
+            parts[path] = part
+    if declared or len(parts) <= 1:
+        return list(parts.values())
+    by_split = {path: part for path, part in parts.items() if split_in(path)}
+    if sorted(map(str, map(split_in, by_split))) in (["test", "train"], ["train", "val"], ["test", "train", "val"]):
+        return list(by_split.values())
+    raise FastnoisyError(
+        f"{tree.root} has several tables that list its images: {', '.join(parts)}. "
+        f"Name one as SOURCE. {folders.IF_CLASSES}"
+    )
+
+
+def _from_tables(tree: Tree, parts: list[table.Part], columns: Columns) -> Listing | None:
+    """Return None if the class folders say all that the tables do."""
+    is_declared = parts[0].source.name in _DECLARED_TABLES
+    root, _ = table.image_root(tree.root, columns) if columns.image_root else (tree.root, "")
+    by_folders = _labelled_folders(tree)
+    try:
+        draft = table.combine(parts[0].source if len(parts) == 1 else tree.root, root, parts, columns)
+    except NoLabelColumnError as error:
+        if by_folders and not is_declared and not _are_numbered(row.given for row in by_folders.rows):
+            return None
+        raise FastnoisyError(f"{error} {folders.IF_CLASSES}") from None
+    if by_folders and not draft.has_labels and not is_declared:
+        return None
+    if by_folders and not is_declared and not columns.are_named:
+        _refuse_disagreement(tree, draft, by_folders, parts[0].source, f"name {parts[0].source} as SOURCE")
+        if {row.key for row in by_folders.rows if row.given} > {row.key for row in draft.rows}:
+            return None
+    if root is tree.root:
+        _add_untouched(tree, draft, by_folders if not is_declared else None)
+    table.train_if_alone(draft, parts, columns)
+    if not draft.has_labels and not columns.earlier_classes:
+        raise FastnoisyError(f"{parts[0].source} has no labels. {folders.IF_CLASSES}")
+    read = {str(part.source) for part in parts}
+    name_unread([path for path in tree.label_files() if str(tree.root / path) not in read][: _MOST_TABLES + 1])
+    keys = [*(row.key for row in draft.rows), *(key for key, _ in draft.rejected)]
+    return draft.build(Files(root), unnamed(tree.images, keys) if root is tree.root else [])
+
+
+def _labelled_folders(tree: Tree) -> Draft | None:
+    """Return the tree read as class folders, if it can be."""
+    try:
+        draft = folders.read(tree.root, tree.images)
+    except FastnoisyError:
+        return None
+    return draft if len({row.given for row in draft.rows} - {None}) > 1 else None
+
+
+def _are_numbered(names: Iterable[str | None]) -> bool:
+    """Folders with numbers in their names may be batches as well as classes."""
+    return all(any(map(str.isdecimal, name)) for name in set(names) if name)
+
+
+def _refuse_disagreement(tree: Tree, draft: Draft, by_folders: Draft, file: object, remedy: str) -> None:
+    folder_labels = {row.key: row.given for row in by_folders.rows}
+    for row in draft.rows:
+        label = folder_labels.get(row.key)
+        if label and row.given and label.casefold() != row.given.casefold():
+            raise FastnoisyError(
+                f"In {tree.root}, {row.key} is {label!r} by its folder and {row.given!r} by {file}. To use the latter, "
+                f"{remedy}. {folders.IF_CLASSES}"
+            )
+
+
+def _add_untouched(tree: Tree, draft: Draft, by_folders: Draft | None) -> None:
+    """Add the split folders of which no table lists an image, such as a flat test/."""
+    touched = {row.key.partition("/")[0] for row in draft.rows}
+    tops = split_folders({path.partition("/")[0] for path in tree.images if "/" in path})
+    held = {row.split for row in draft.rows}
+    if untouched := {top for top, split in tops.items() if top not in touched and split not in held}:
+        rest = folders.read(tree.root, [path for path in tree.images if path.partition("/")[0] in untouched])
+        if rest.has_labels and not by_folders and _are_numbered(row.given for row in rest.rows):
+            return  # they may be batches, and are reported as unlisted
+        draft.rows += rest.rows
+        draft.layout += f"; {rest.layout}"
+
+
+def _from_sidecars(tree: Tree, columns: Columns, workers: int) -> Listing | None:
+    if not (samples := sidecars.find_samples(tree.images, tree.others, columns)):
+        return None
+    (tried,) = sidecars.scan_files(tree.root, samples[:: len(samples) // _TRIED_SIDECARS + 1], columns)
+    by_folders = _labelled_folders(tree)
+    if by_folders and _are_numbered(row.given for row in by_folders.rows):
+        by_folders = None
+    if by_folders and not any(columns.labels) and tried.fields.isdisjoint(["cls", *label_fields(columns)]):
+        return None
+    scans = sidecars.scan_files(tree.root, samples, columns, workers)
+    try:
+        draft = sidecars.collect(tree.root, scans, columns, "a file beside each image")
+    except sidecars.NoLabelsError as error:
+        raise FastnoisyError(f"{error} {folders.IF_CLASSES}") from None
+    if by_folders and not any(columns.labels):
+        field = "cls" if "cls" in tried.fields else "label"
+        _refuse_disagreement(tree, draft, by_folders, "the file beside it", f"add --label-column {field}")
+    for report in (path for path in tree.others if path.endswith(".parquet")):
+        draft.rejected += sidecars.failed_downloads(tree.root / report, report.removesuffix(".parquet"))
+    return draft.build(Files(tree.root))
+
+
+def _from_folders(tree: Tree, columns: Columns, level: str | None) -> Listing:
+    label_files = tree.label_files()
+    remedy = remedy_for(tree.root, [path for path in tree.others if not is_note(path)])
+    try:
+        draft = folders.read(tree.root, tree.images, level)
+    except FastnoisyError as error:
+        raise FastnoisyError(
+            f"{error} {remedy}" if label_files or "no class folders" in str(error) else error
+        ) from None
+    draft.rows = without_markers(draft.rows, columns.earlier_classes)
+    classes = {row.given for row in draft.rows} - {None}
+    if not classes and not (columns.earlier_classes and draft.rows and (level or not label_files)):
+        raise FastnoisyError(f"{tree.root} has no class folders with images in them. {remedy}")
+    if level is None and len(classes) == 1 and label_files and not classes & set(columns.earlier_classes):
+        raise FastnoisyError(f"{tree.root} has only one class folder, {classes.pop()!r}. {folders.IF_CLASSES} {remedy}")
+    flat = {row.split for row in draft.rows} - {row.split for row in draft.rows if row.given}
+    if level is None and (unread := [path for path in label_files if split_in(path) in flat]):
+        raise FastnoisyError(
+            f"The {split_in(unread[0])} images of {tree.root} are in no class folders, and {unread[0]} may hold their "
+            "labels. Write them as a table beside it, with the columns path and label. To keep the images unlabelled, "
+            "add --label-column folder."
+        )
+    name_unread(label_files)
+    return draft.build(Files(tree.root), unnamed((path for path in tree.images if "/" not in path), ()))
+
+
+def name_unread(paths: list[str]) -> None:
+    if paths:
+        names = ", ".join(paths[:3]) + (" and more" if len(paths) > 3 else "")
+        say(f"Not read: {names}. If the labels or the splits are there, name a table of them as SOURCE.")
