@@ -3,8 +3,9 @@
 A name that was merged or junked is never used again by a later version, so it means the same in all of them.
 """
 
+import itertools
 import unicodedata
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -41,6 +42,10 @@ class ClassNames:
             self._successors |= changes["merged"] | dict.fromkeys(changes["junked"])
         self.in_use = [name for name in dict.fromkeys([*names, *stored[taken:]]) if name not in self._successors]
         """The classes that were neither merged nor junked, in order. Some may have been emptied."""
+
+    def __iter__(self) -> Iterator[str]:
+        """Yield every name, with those that were merged or junked."""
+        return itertools.chain(self.in_use, self._successors)
 
     def follow(self, name: str) -> str | None:
         """Return the name that a class now goes by, or None if it became junk."""

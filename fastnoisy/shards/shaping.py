@@ -8,7 +8,14 @@ import numpy as np
 from fastnoisy.console import say
 from fastnoisy.errors import FastnoisyError, unknown
 from fastnoisy.settings import ShardSettings
-from fastnoisy.shards.class_names import check_new_names, follow_chains, parse_merges, refuse_contradictions, spelt
+from fastnoisy.shards.class_names import (
+    ClassNames,
+    check_new_names,
+    follow_chains,
+    parse_merges,
+    refuse_contradictions,
+    spelt,
+)
 from fastnoisy.shards.format import ABSENT, JUNK, renumbering
 from fastnoisy.shards.sources.listing import Listing
 from fastnoisy.storage.table_reading import column_name
@@ -36,26 +43,26 @@ def with_remembered(settings: ShardSettings, earlier: dict[str, Any]) -> ShardSe
 
 
 def shape_labels(
-    listing: Listing, settings: ShardSettings, earlier: dict[str, Any], classes: list[str]
+    listing: Listing, settings: ShardSettings, earlier: dict[str, Any], names: ClassNames
 ) -> tuple[Listing, dict[str, Any]]:
     """Return the shaped listing, and the settings that the manifest keeps for the next append.
 
-    `earlier` and `classes` are the settings and the classes of the data set that is appended to.
+    `earlier` and `names` are the settings and the classes of the data set that is appended to.
     """
-    rules = _rules(listing, settings, earlier, classes)
+    rules = _rules(listing, settings, earlier, set(names.in_use))
     fates: dict[str, str | int] = dict.fromkeys(rules["unlabelled"], ABSENT) | dict.fromkeys(rules["junk"], JUNK)
     fates |= {old: fates.get(new, new) for old, new in rules["merge"].items()}
     listing = _with_fates(listing, fates)
     if settings.min_class_size:
-        listing = _without_small_classes(listing, settings.min_class_size, classes)
+        listing = _without_small_classes(listing, settings.min_class_size, set(names))
     values = {name: getattr(settings, name) for name in _REMEMBERED if getattr(settings, name) is not None}
     return listing, values | {name: rule for name, rule in rules.items() if rule}
 
 
-def _rules(listing: Listing, settings: ShardSettings, earlier: dict[str, Any], classes: list[str]) -> dict[str, Any]:
+def _rules(listing: Listing, settings: ShardSettings, earlier: dict[str, Any], classes: set[str]) -> dict[str, Any]:
     """Return the remembered rules, with this call's on top."""
     remembered = [name for rule in ("merge", "junk", "unlabelled") for name in earlier.get(rule, ())]
-    labels = dict.fromkeys([*listing.classes, *remembered, *classes])
+    labels = dict.fromkeys([*listing.classes, *remembered, *sorted(classes)])
     merges = parse_merges(settings.merge, labels)
     junk = [spelt(name, labels) for name in settings.junk]
     unlabelled = [spelt(name, labels) for name in settings.unlabelled if name in labels or name not in ("", _NO_LABEL)]
@@ -71,13 +78,14 @@ def _rules(listing: Listing, settings: ShardSettings, earlier: dict[str, Any], c
                     "Change it in all with `fastnoisy classes DATA --merge OLD=NEW` or `--junk LABEL`."
                 )
     changed = {name for names in named.values() for name in names}
-    older_merges = {old: new for old, new in earlier.get("merge", {}).items() if old not in changed}
-    staying = [name for name in [*listing.classes, *classes] if name not in changed and name not in remembered]
+    staying = [name for name in labels if name not in changed and name not in remembered]
     check_new_names(merges.values(), staying)
+    lapsed = changed | classes  # a label that `fastnoisy classes --add` has since made a class stays one
+    older_merges = {old: new for old, new in earlier.get("merge", {}).items() if old not in lapsed}
     return {
         "merge": follow_chains(older_merges | merges),
-        "junk": sorted(set(earlier.get("junk", ())) - changed | set(junk)),
-        "unlabelled": sorted(set(earlier.get("unlabelled", ())) - changed | set(unlabelled)),
+        "junk": sorted(set(earlier.get("junk", ())) - lapsed | set(junk)),
+        "unlabelled": sorted(set(earlier.get("unlabelled", ())) - lapsed | set(unlabelled)),
     }
 
 
@@ -100,10 +108,9 @@ def _with_fates(listing: Listing, fates: dict[str, str | int]) -> Listing:
     )
 
 
-def _without_small_classes(listing: Listing, least: int, classes: list[str]) -> Listing:
+def _without_small_classes(listing: Listing, least: int, established: set[str]) -> Listing:
     best = np.where(listing.verified != ABSENT, listing.verified, listing.given)
     counts = np.bincount(best[best >= 0], minlength=len(listing.classes)).tolist()
-    established = set(classes)
     small = {
         name: count
         for name, count in zip(listing.classes, counts, strict=True)

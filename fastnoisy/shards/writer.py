@@ -89,13 +89,11 @@ def shard(source: PathLike, data: PathLike, **options: Any) -> dict[str, Any]:
 def _read(source: Place, folder: Place, settings: ShardSettings) -> tuple[Listing, ShardSettings, dict[str, Any]]:
     """Read and shape the source, before anything is written. Return also the settings in force, and those to keep."""
     earlier: dict[str, Any] = {}
-    stored: list[str] = []
-    classes: list[str] = []
+    names = ClassNames([], [])
     if settings.append:
         manifest = read_manifest(folder)
         earlier = manifest["settings"]
-        stored = manifest["classes"]
-        classes = ClassNames(stored, versions.lineage(folder, None)).in_use
+        names = ClassNames(manifest["classes"], versions.lineage(folder, None))
     settings = with_remembered(settings, earlier)
     columns = Columns(
         settings.label_column,
@@ -105,10 +103,10 @@ def _read(source: Place, folder: Place, settings: ShardSettings) -> tuple[Listin
         settings.image_root,
     )
     listing = read_source(source, columns, settings.workers or usable_cores())
-    listing, remembered = shape_labels(listing, settings, earlier, classes)
+    listing, remembered = shape_labels(listing, settings, earlier, names)
     if not settings.append:
         check_classes(source, listing.classes)
-    question_classes(source, listing, [*classes, *stored])
+    question_classes(source, listing, list(names))
     if settings.group_column:
         check_groups(listing, settings.group_column, keep_leaks=settings.keep_leaks)
     if settings.verified_fraction and settings.noise is None and not (listing.oracle >= 0).any():
