@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from fastnoisy.auditing.classes import classes
     from fastnoisy.auditing.label_issues import find_label_issues
     from fastnoisy.auditing.relabel import relabel
+    from fastnoisy.auditing.review import review
     from fastnoisy.cli.diagnosis import doctor
     from fastnoisy.cli.digits_demo import demo
     from fastnoisy.loading.public_loader import loader
@@ -48,6 +49,7 @@ __all__ = [
     "predict",
     "register_model",
     "relabel",
+    "review",
     "shard",
     "train",
 ]
@@ -71,6 +73,7 @@ _HOMES = {
     "predict": "serving.prediction",
     "register_model": "models.own_modules",
     "relabel": "auditing.relabel",
+    "review": "auditing.review",
     "shard": "shards.writer",
     "train": "training.api",
 }

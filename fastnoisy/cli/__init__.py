@@ -22,6 +22,7 @@ from fastnoisy.cli import (
     inspect,
     predict,
     relabel,
+    review,
     shard,
     train,
 )
@@ -38,6 +39,7 @@ def _commands(arguments: list[str]) -> dict[str, Callable[..., None]]:
         "predict": predict.predict,
         "embed": embed.embed,
         "audit": audit.audit,
+        "review": review.review,
         "relabel": relabel.relabel,
         "classes": classes.classes,
         "compare": compare.compare,
