@@ -1,4 +1,4 @@
-"""Images per CPU-second of each decoder, beside webdataset with Pillow, for random crops to 224 px.
+"""Images per CPU-second of each decoder and of `fastnoisy.loader`, beside webdataset with Pillow, at 224 px.
 
     python -m benchmarks.loading [--photos DIR] [--tiny]
 
@@ -66,15 +66,34 @@ def our_epochs(data: Path, decoder: str, batch_size: int) -> Callable[[], int]:
     return epoch
 
 
-def measure(epoch: Callable[[], int], rounds: int) -> dict[str, float]:
-    """Return the best round's rates."""
-    per_cpu_second, per_second = [], []
+def public_epochs(data: Path, decoder: str, batch_size: int) -> Callable[[], int]:
+    """The same work through `fastnoisy.loader`, which also looks up the labels."""
+    device = join_world().device
+    workers = 1 if device.type == "cpu" else None
+    batches = fastnoisy.loader(data, "train", batch_size, dtype=torch.bfloat16, loader=decoder, workers=workers)
+
+    def epoch() -> int:
+        images = sum(len(batch.labels) for batch in batches)
+        getattr(torch, device.type).synchronize()
+        return images
+
+    return epoch
+
+
+def measure(epochs: dict[str, Callable[[], int]], rounds: int) -> dict[str, dict[str, float]]:
+    """Return each contender's best rates. They take turns, so that a busy machine slows them alike."""
+    best = {name: {"images_per_cpu_second": 0.0, "images_per_second": 0.0} for name in epochs}
     for _ in range(rounds):
-        cpu, wall = time.process_time(), time.perf_counter()
-        images = epoch()
-        per_cpu_second.append(images / (time.process_time() - cpu))
-        per_second.append(images / (time.perf_counter() - wall))
-    return {"images_per_cpu_second": max(per_cpu_second), "images_per_second": max(per_second)}
+        for name, epoch in epochs.items():
+            cpu = time.process_time()
+            wall = time.perf_counter()
+            images = epoch()
+            rates = {
+                "images_per_cpu_second": images / (time.process_time() - cpu),
+                "images_per_second": images / (time.perf_counter() - wall),
+            }
+            best[name] = {kind: max(rate, best[name][kind]) for kind, rate in rates.items()}
+    return best
 
 
 def main() -> None:
@@ -92,10 +111,12 @@ def main() -> None:
         table = write_table(scratch / "source", find_or_make_photos(options.photos, scratch), samples)
         fastnoisy.shard(table, scratch / "full", keep_leaks=True)
         fastnoisy.shard(table, scratch / "small", max_side=MAX_SIDE, keep_leaks=True)
-        results = {"webdataset + Pillow": measure(partial(peer_epoch, scratch / "full", batch_size), rounds)}
+        epochs = {"webdataset + Pillow": partial(peer_epoch, scratch / "full", batch_size)}
         for decoder in decoders:
-            for name, data in ((decoder, "full"), (f"{decoder}, --max-side {MAX_SIDE}", "small")):
-                results[name] = measure(our_epochs(scratch / data, decoder, batch_size), rounds)
+            epochs[decoder] = our_epochs(scratch / "full", decoder, batch_size)
+            epochs[f"{decoder}, --max-side {MAX_SIDE}"] = our_epochs(scratch / "small", decoder, batch_size)
+        epochs[f"fastnoisy.loader, {decoders[0]}"] = public_epochs(scratch / "full", decoders[0], batch_size)
+        results = measure(epochs, rounds)
     for result in results.values():
         result["speedup"] = result["images_per_cpu_second"] / results["webdataset + Pillow"]["images_per_cpu_second"]
     print(json.dumps({"machine": machine(), **results}, indent=1))

@@ -8,7 +8,7 @@ import torch
 from fastnoisy.auditing.ranking import Parts
 from fastnoisy.auditing.sketches import sketch_rows
 from fastnoisy.shards.format import ABSENT
-from fastnoisy.shards.grouping import _components
+from fastnoisy.shards.grouping import components
 
 SIMILARITY = 0.97
 """The least cosine between centred features."""
@@ -66,7 +66,7 @@ def group_duplicates(
     pairs = np.concatenate([copy_pairs, pairs[is_new]])
     similarity = np.concatenate([np.ones(len(copy_pairs)), similarity[is_new]])
 
-    roots = _components(len(copies), pairs)
+    roots = components(len(copies), pairs)
     is_kept = (np.bincount(roots) > 1) & (np.bincount(roots, is_audited) > 0)
     kept_pairs = is_kept[roots[pairs[:, 0]]]
     return Duplicates(pairs[kept_pairs], similarity[kept_pairs], np.where(is_kept[roots], roots, ABSENT))

@@ -19,7 +19,7 @@ def shard(
     """Check labelled images, and write them as WebDataset shards.
 
     Args:
-        source: Class folders, a label table, WebDataset tars, or a public data set's folder. A path or a URL.
+        source: A folder, a label table, a zip or tar, or Parquet files of images. A path or a URL.
         data: The new data set's folder.
     """
     fastnoisy.shard(source, data, **asdict(settings))

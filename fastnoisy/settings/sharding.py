@@ -11,11 +11,11 @@ from fastnoisy.settings.ranges import Count, Fraction
 @dataclass(frozen=True, kw_only=True)
 class ShardSettings:
     label_column: str | None = None
-    """The table's column of given (noisy) labels, if it is not `label`."""
+    """The column of given (noisy) labels, if not `label`. A,B,C for one-hot columns; `folder` or `subfolder`."""
     path_column: str | None = None
     """The table's column of image paths or ids, if it is not `path`, `file_name`, `filename` or `image`."""
     image_root: str | None = None
-    """The folder that a table's paths start from, if it is not the table's own or the one candidate beside it."""
+    """The folder or archive that a table's paths start from, if not its own or the one candidate beside it."""
     true_label_column: str | None = None
     """The table's column of verified labels, if it is not `true_label`."""
     oracle_column: str | None = None

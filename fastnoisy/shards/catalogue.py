@@ -41,7 +41,7 @@ from fastnoisy.shards.leaks import announce_leaks, kept_out, separate
 from fastnoisy.shards.packing import PLACE_COLUMNS, HeldOut, Receipt, receipt_column
 from fastnoisy.shards.source_columns import read_column, write_columns
 from fastnoisy.shards.sources.listing import Listing
-from fastnoisy.shards.sources.table import refuse_ambiguous
+from fastnoisy.shards.sources.table_labels import refuse_ambiguous
 from fastnoisy.shards.user_groups import group_cells, numbered
 from fastnoisy.storage.files import atomic, file_entry, local_copy, read_json_lines, write_json, write_json_lines
 from fastnoisy.storage.urls import Place

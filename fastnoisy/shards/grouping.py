@@ -24,7 +24,7 @@ def find_groups(digests: np.ndarray, fingerprints: np.ndarray, settled: np.ndarr
     groups[images[: len(settled)]] = settled
     _spread(groups, pairs)
     is_new = groups == NO_GROUP
-    groups[is_new] = numbers[_components(len(numbers), pairs[is_new[pairs[:, 0]]])][is_new]
+    groups[is_new] = numbers[components(len(numbers), pairs[is_new[pairs[:, 0]]])][is_new]
     return groups[images], firsts[pairs[groups[pairs[:, 0]] != groups[pairs[:, 1]]]]
 
 
@@ -41,7 +41,7 @@ def join_groups(
     groups = np.concatenate([settled, np.full(len(copies) - len(settled), NO_GROUP)])
     _spread(groups, pairs)
     is_new = groups == NO_GROUP
-    roots = _components(len(copies), pairs[is_new[pairs[:, 0]]])
+    roots = components(len(copies), pairs[is_new[pairs[:, 0]]])
     least = copies.copy()
     np.minimum.at(least, roots, copies)
     groups[is_new] = least[roots[is_new]]
@@ -64,7 +64,7 @@ def _spread(groups: np.ndarray, pairs: np.ndarray) -> None:
         takers, givers = takers[is_open], givers[is_open]
 
 
-def _components(count: int, pairs: np.ndarray) -> np.ndarray:
+def components(count: int, pairs: np.ndarray) -> np.ndarray:
     """Return the least node that each node is connected to. Importing SciPy's would take longer than small jobs do."""
     roots = np.arange(count)
     while len(pairs := pairs[pairs[:, 0] != pairs[:, 1]]):

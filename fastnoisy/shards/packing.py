@@ -75,6 +75,32 @@ class HeldOut:
         return near | {digest: digest for digest in self._exact.intersection(digests)}
 
 
+class Survey:
+    """What a survey found, so that an image which is stored as it came need not be decoded a second time."""
+
+    def __init__(self, receipts: list[Receipt]) -> None:
+        self._digests, firsts = np.unique(receipt_column(receipts, "digest"), return_index=True)
+        self._widths = receipt_column(receipts, "width")[firsts]
+        self._heights = receipt_column(receipts, "height")[firsts]
+        self._fingerprints = np.concatenate([receipt.fingerprints for receipt in receipts])[firsts]
+
+    def _place(self, digest: int) -> int | None:
+        place = int(self._digests.searchsorted(digest))
+        return place if place < len(self._digests) and self._digests[place] == digest else None
+
+    def recall(self, encoded: bytes) -> StoredImage | None:
+        """Return the image, without its miniature, if these very bytes were found fit to store."""
+        if (place := self._place(digest_of(encoded))) is None:
+            return None
+        extension = "png" if encoded.startswith(b"\x89PNG") else "jpg"
+        return StoredImage(encoded, extension, int(self._widths[place]), int(self._heights[place]))
+
+    def fill_in(self, digests: list[int], fingerprints: np.ndarray) -> None:
+        for row, place in enumerate(map(self._place, digests)):
+            if place is not None:
+                fingerprints[row] = self._fingerprints[place]
+
+
 class _Checked(NamedTuple):
     image: StoredImage
     digest: int
@@ -98,6 +124,7 @@ class Packer:
     threads: int = 1
     stores: bool = True
     """If not, this is a survey: it writes a receipt with the usable images' digests and fingerprints, and no tar."""
+    survey: Survey | None = None
 
     def __call__(self, task: Task) -> None:
         keys = self.listing.keys.take(task.rows).to_pylist()
@@ -117,17 +144,15 @@ class Packer:
             file.write(json.dumps(receipt[2:]).encode())
 
     def _survey(self, task: Task, keys: list[str], places: list[int], stamp: str) -> Receipt:
-        table = np.zeros((len(keys), len(PLACE_COLUMNS)), np.int64)
-        table[:, PLACE_COLUMNS.index("row")] = task.rows
+        found = []
         fingerprints = np.empty((len(keys), LENGTH), DTYPE)
-        is_usable = np.zeros(len(keys), bool)
         wanted = list(zip(keys, places, self.known[task.rows].tolist(), strict=True))
-        for number, checked in enumerate(self._checked(wanted)):
+        for row, checked in zip(task.rows.tolist(), self._checked(wanted), strict=True):
             if isinstance(checked, _Checked):
-                is_usable[number] = True
-                table[number, PLACE_COLUMNS.index("digest")] = checked.digest
-                fingerprints[number] = checked.fingerprint
-        return Receipt(table[is_usable], fingerprints[is_usable], None, [], [], stamp)
+                fingerprints[len(found)] = checked.fingerprint
+                found.append((row, 0, 0, checked.image.width, checked.image.height, checked.digest, ABSENT))
+        table = np.array(found, np.int64).reshape(-1, len(PLACE_COLUMNS))
+        return Receipt(table, fingerprints[: len(found)], None, [], [], stamp)
 
     def _pack(self, task: Task, keys: list[str], places: list[int], stamp: str) -> Receipt:
         stored: list[tuple[int, ...]] = []
@@ -177,6 +202,8 @@ class Packer:
             images = [image for image in chunk if isinstance(image, StoredImage)]
             digests = [digest_of(image.encoded) for image in images]
             fingerprints = fingerprints_of([image.miniature for image in images])
+            if self.survey:
+                self.survey.fill_in(digests, fingerprints)
             twins = self.held_out.twins(digests, fingerprints) if self.held_out else {}
             checked = map(_Checked, images, digests, fingerprints, map(twins.get, digests))
             yield from [next(checked) if isinstance(image, StoredImage) else image for image in chunk]
@@ -203,7 +230,8 @@ class Packer:
             encoded = self.listing.origin.read(key, place)
             if known and digest_of(encoded) == known:
                 return None
-            image = prepare_image(encoded, self.max_side, for_shard=True)
+            recalled = self.survey.recall(encoded) if self.survey else None
+            image = recalled or prepare_image(encoded, self.max_side, for_shard=True)
         except UnusableImageError as error:
             return str(error)
         if not known:

@@ -28,7 +28,7 @@ from fastnoisy.shards.format import (
 )
 from fastnoisy.shards.inspection import inspect, say_what_was_read
 from fastnoisy.shards.noise import Noise, hide_truth, parse_noise, reveal
-from fastnoisy.shards.packing import Packer, Receipt, Task, read_receipt
+from fastnoisy.shards.packing import Packer, Receipt, Survey, Task, read_receipt
 from fastnoisy.shards.shaping import shape_labels, with_remembered
 from fastnoisy.shards.sources import read_source
 from fastnoisy.shards.sources.listing import Columns, Listing, check_classes
@@ -101,6 +101,7 @@ def _read(source: Place, folder: Place, settings: ShardSettings) -> tuple[Listin
         settings.oracle_column,
         settings.path_column,
         settings.image_root,
+        earlier_classes=tuple(names),
     )
     listing = read_source(source, columns, settings.workers or usable_cores())
     listing, remembered = shape_labels(listing, settings, earlier, names)
@@ -137,8 +138,9 @@ class _Job:
         settings = self._settings
         listing = self._packer.listing
         is_new = self._packer.known == 0
-        if fractions_of(settings):
-            listing = draw_splits(listing, self._catalogue, self._survey(is_new))
+        survey = None
+        if fractions_of(settings) and is_new.any():
+            listing, survey = self._draw_splits(is_new)
         listing = listing if settings.noise is None else hide_truth(listing)
         listing = reveal(listing, settings.verified_fraction, settings.seed) if settings.verified_fraction else listing
 
@@ -147,7 +149,7 @@ class _Job:
         is_verified = listing.verified >= 0
         train = self._deal("train", in_train & ~is_verified, in_train & is_verified)
         others = self._deal("val", in_val) + self._deal("test", in_test) + self._deal("known", ~is_new)
-        packer = replace(self._start(train + others), listing=listing)
+        packer = replace(self._start(train + others), listing=listing, survey=survey)
         # Val and test come first, so that their images never enter a training shard.
         self._run(packer, others, "Sharding")
         receipts = self._receipts(others)
@@ -155,10 +157,11 @@ class _Job:
         self._run(replace(packer, held_out=held_out), train, "Sharding")
         return listing, lambda: self._receipts(train) + receipts
 
-    def _survey(self, is_new: np.ndarray) -> list[Receipt]:
+    def _draw_splits(self, is_new: np.ndarray) -> tuple[Listing, Survey]:
         tasks = self._deal("survey", is_new)
         self._run(replace(self._start(tasks), stores=False), tasks, "Finding copies")
-        return self._receipts(tasks)
+        receipts = self._receipts(tasks)
+        return draw_splits(self._packer.listing, self._catalogue, receipts), Survey(receipts)
 
     def _deal(self, prefix: str, *chosen: np.ndarray) -> list[Task]:
         """Deal each choice of rows into shards, shuffled, so that a sequential reader also sees mixed classes."""

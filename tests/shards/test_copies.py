@@ -19,7 +19,7 @@ from fastnoisy.settings import Settings
 from fastnoisy.shards import versions
 from fastnoisy.shards.dataset import Dataset
 from fastnoisy.shards.fingerprints import Matcher, Miniature, fingerprints_of
-from fastnoisy.shards.grouping import _components
+from fastnoisy.shards.grouping import components
 from fastnoisy.shards.labels import Labels
 from fastnoisy.storage.files import read_json_lines
 from fastnoisy.training.splits import choose_splits
@@ -110,14 +110,14 @@ def test_a_crowd_of_copies_is_one_group_at_a_linear_cost():
     noise = np.random.default_rng(0).integers(-9, 10, (3000, 16, 16, 3))
     pixels = (np.asarray(photo(0, (16, 16))).clip(9, 246) + noise // 3).astype(np.uint8)
     pairs = Matcher(fingerprints_of([Miniature(image, 16, 16) for image in pixels])).pairs()
-    assert not _components(3000, pairs).any()
+    assert not components(3000, pairs).any()
     assert len(pairs) <= 16 * 3000
 
 
 @given(pairs=st.lists(st.tuples(st.integers(0, 19), st.integers(0, 19)), min_size=1, max_size=25))
 def test_components_are_scipys(pairs):
     _, expected = connected_components(coo_array((np.ones(len(pairs)), np.array(pairs).T), (20, 20)))
-    assert (np.unique(_components(20, np.array(pairs)), return_inverse=True)[1] == expected).all()
+    assert (np.unique(components(20, np.array(pairs)), return_inverse=True)[1] == expected).all()
 
 
 @pytest.mark.parametrize(("split", "left_in_train"), [("train", {"a/0", "a/1", "a/2"}), ("test", {"a/2"})])

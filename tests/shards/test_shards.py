@@ -179,11 +179,11 @@ def test_duplicates_are_reported_and_leaks_leave_train(tmp_path):
 
 def test_append_keeps_ids_and_class_numbers(data, source, tmp_path):
     copy, old = shutil.copytree(data, tmp_path / "data"), Dataset(data)
-    new = write_table(tmp_path / "new", [(5, "-1", "", "train"), (6, 2, "", "train"), (7, 2, 2, "test")])
+    new = write_table(tmp_path / "new", [(5, "+1", "", "train"), (6, 2, "", "train"), (7, 2, 2, "test")])
     shutil.copy(source.parent / "0001.jpg", new.parent / "0002.jpg")
     assert fastnoisy.shard(new, copy, append=True)["quarantined"] == 3  # the paths are taken
     report = fastnoisy.shard(new, copy, append=True, key_prefix="new/")
-    assert (report["classes"], report["duplicates"]["left_train"]) == ([*old.classes, "-1"], 1)
+    assert (report["classes"], report["duplicates"]["left_train"]) == ([*old.classes, "+1"], 1)
     for again in ({"source": source}, {"source": new, "key_prefix": "new/"}):
         assert fastnoisy.shard(data=copy, append=True, **again) == report
     grown = Dataset(copy)
