@@ -10,7 +10,7 @@ from annotated_types import Ge, Le
 
 from fastnoisy.auditing.decision_log import DecisionLog, Entry
 from fastnoisy.auditing.decisions import find_samples, image_ids
-from fastnoisy.auditing.findings import KINDS, Findings
+from fastnoisy.auditing.findings import KINDS, VERIFIED, Findings
 from fastnoisy.auditing.page import audit_page, describe_samples
 from fastnoisy.auditing.queues import QUEUES, build_queues
 from fastnoisy.errors import FastnoisyError, unknown
@@ -58,6 +58,7 @@ class Desk:
         self._paths = dataset.table("key")["key"].combine_chunks()
         self._queues = build_queues(findings)
         self._numbers = {name: number for number, name in enumerate(findings.classes)}
+        self._is_unreviewed = findings.is_open | (findings.settled == VERIFIED)
         self._revision: int | None = None
         self._pending: dict[int, Entry] = {}
         self._ids: dict[str, int] = {}
@@ -161,7 +162,7 @@ class Desk:
         summary = self.findings.about["summary"]
         return {
             "counts": counts | {"decided": len(self._pending)},
-            "reviewed": summary["reviewed"] + len(self._pending),
+            "reviewed": summary["reviewed"] + int(np.count_nonzero(self._decided_at[self._is_unreviewed])),
             "noise_left": float((self.findings.error * is_open).sum() / max(summary["samples"], 1)),
             "new_classes": list(+self._new_classes),
             "audit": self.findings.about["stamp"],

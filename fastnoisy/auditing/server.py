@@ -68,8 +68,7 @@ def create_app(session: Session, token: str) -> Flask:
 
     @app.get("/")
     def page() -> Response:
-        with session.desk() as desk:
-            response = Response(desk.page, mimetype="text/html")
+        response = Response(session.page(), mimetype="text/html")
         reviewer = _reviewer() or secrets.token_hex(8)
         response.set_cookie(_REVIEWER_COOKIE, reviewer, max_age=_YEAR_SECONDS, httponly=True, samesite="Lax")
         return response

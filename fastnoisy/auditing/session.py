@@ -16,6 +16,7 @@ from fastnoisy.auditing.outputs import DECISIONS, FINDINGS, SKETCHES
 from fastnoisy.auditing.relabel import apply_decisions
 from fastnoisy.console import diverted, say
 from fastnoisy.errors import FastnoisyError
+from fastnoisy.shards import versions
 from fastnoisy.shards.dataset import Dataset
 from fastnoisy.storage.csv_writing import as_text
 from fastnoisy.storage.locks import exclusive
@@ -34,7 +35,7 @@ class Session:
         self._lock = threading.Lock()
         self._applying: threading.Thread | None = None
         self._outcome = ""
-        self._failure = ""
+        self._warning = ""
         dataset, findings = self._current_audit()
         self._log = DecisionLog(folder / DECISIONS)
         self._log.recover(applied_times(dataset).tolist())
@@ -51,6 +52,14 @@ class Session:
             self._desk.catch_up()
             yield self._desk
 
+    def page(self) -> str:
+        """Return the page, and notice if `relabel` or `classes` has been run beside the server."""
+        current = versions.read_history(self._data)["current"]
+        with self.desk() as desk:
+            if current != desk.dataset.label_version and self._applying is None:
+                self._warning = self._warning or f"The labels are now at version {current}. Apply audits them again."
+            return desk.page
+
     def status(self, reviewer: str, ids: list[int]) -> dict[str, Any]:
         with self.desk() as desk:
             return desk.progress() | {
@@ -58,7 +67,7 @@ class Session:
                 "can_undo": bool(self._log.undoable(reviewer)),
                 "is_applying": self._applying is not None,
                 "outcome": self._outcome,
-                "warning": self._failure,
+                "warning": self._warning,
             }
 
     def _current_audit(self) -> tuple[Dataset, Findings]:
@@ -92,7 +101,7 @@ class Session:
             if self._applying is not None:
                 return
             self._outcome = self._write_version(desk)
-            self._failure = ""
+            self._warning = ""
             self._applying = threading.Thread(target=self._refit, name="refit", daemon=True)
             self._applying.start()
 
@@ -124,5 +133,5 @@ class Session:
             say(failure)
         with self._lock:
             self._desk = desk or self._desk
-            self._failure = failure
+            self._warning = failure
             self._applying = None

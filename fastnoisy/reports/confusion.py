@@ -12,9 +12,12 @@ def confusion_view(pairs: np.ndarray, counts: np.ndarray, classes: list[str]) ->
     rows = pairs[:, 0]
     columns = pairs[:, 1]
     size = len(classes)
-    wrong = counts * (rows != columns)
-    trouble = np.bincount(rows, wrong, size) + np.bincount(columns, wrong, size)
-    shown = np.sort(np.argsort(-trouble, kind="stable")[:MOST_CLASSES])
+    is_wrong = (rows != columns) & (counts > 0)
+    # Both classes of each of the largest confusions, or a matrix of many classes would show little but its diagonal.
+    largest = pairs[is_wrong][np.argsort(-counts[is_wrong], kind="stable")]
+    candidates = np.concatenate([largest.ravel(), np.arange(size)])
+    _, firsts = np.unique(candidates, return_index=True)
+    shown = np.sort(candidates[np.sort(firsts)[:MOST_CLASSES]])
     place = np.full(size, len(shown))
     place[shown] = np.arange(len(shown))
     matrix = np.zeros((len(shown) + 1,) * 2)

@@ -155,7 +155,9 @@ def test_decisions_outlast_a_new_label_version_an_append_and_a_new_audit(page):
     write_files(extra, {"labels.jsonl": json.dumps({"path": "new.png", "label": NAMES[0]})})
     fastnoisy.shard(extra / "labels.jsonl", page.folder / "data", append=True, workers=1)
     features = reviewing.features()
-    np.savez(page.folder / "more.npz", features=np.vstack([features, features[:6:3].mean(0)]), paths=[*PATHS, "new.png"])
+    np.savez(
+        page.folder / "more.npz", features=np.vstack([features, features[:6:3].mean(0)]), paths=[*PATHS, "new.png"]
+    )
     with pytest.MonkeyPatch.context() as patch:  # so that report.html no longer holds the later ones
         patch.setattr("fastnoisy.auditing.report.RANDOM_SAMPLES", 1)
         page.audit_again(features=page.folder / "more.npz", suspects=1)

@@ -70,11 +70,12 @@ class BrowserStore {
       counts[name] = size - (counts_open ? newlyDecided(this.queue(name)).length : 0);
     }
     const mended = newlyDecided([...this.items.values()]).reduce((sum, item) => sum + item.error, 0);
+    const again = [...this.items.values()].filter(({ settled, path }) => settled && settled !== "verified" && pending.has(path));
     const added = [...pending.values()].filter(({ action }) => action === "new_class");
     return {
       items: withDecisions(items, pending),
       counts,
-      reviewed: reviewed + pending.size,
+      reviewed: reviewed + pending.size - again.length,
       noise_left: Math.max(0, expected_errors - mended) / Math.max(samples, 1),
       new_classes: [...new Set(added.map(({ label }) => label))],
       can_undo: this.lastUndoable() !== undefined,

@@ -7,7 +7,7 @@ function verdictOf({ decision, settled, label }) {
   if (decision?.action === "accept") return `Kept as ${decision.label}`;
   if (decision?.action === "junk") return "Marked as junk";
   if (decision?.action === "drop") return "To be dropped";
-  if (decision) return `Changed to ${decision.label}`;
+  if (decision) return `Now ${decision.label}`;
   if (settled === "verified" || settled === "reviewed") return `${SETTLED[settled]} ${label}`;
   return SETTLED[settled] ?? "";
 }
@@ -57,9 +57,10 @@ function makeHeading(item, queue, first, last) {
     return made;
   };
   const suggested = item.kinds.includes("junk") ? "junk" : item.suggested;
-  const title = queue === "sure" ? `Given ${item.given}, suggested ${suggested}` : "Near-duplicates";
-  const heading = element("div", { className: "group" }, element("h3", {}, title));
-  heading.append(button("group", `Select ${photos(last - first + 1)}`));
+  const title = queue === "sure" ? [`Given ${item.given},`, `suggested ${suggested}`] : ["Near-duplicates"];
+  const parts = title.map((part) => element("span", { title: part }, part));
+  const heading = element("div", { className: "group" }, element("h3", {}, ...parts));
+  heading.append(button("group", "Select these"));
   if (queue === "duplicates" && last > first) heading.append(button("keepFirst", "Keep the first, drop the others"));
   return heading;
 }
@@ -139,6 +140,13 @@ class Grid {
     for (const place of places) this.cards[place].querySelector("input").checked = isSelected;
     const selected = this.selected().length;
     byId("select-all").textContent = selected ? `Unselect ${count(selected)}` : "Select all shown";
+  }
+
+  /** Select in bulk. While some of the cards are open, the others stay out, so that no earlier work is overwritten. */
+  selectOnly(places) {
+    const open = places.filter((place) => !this.items[place].decision && !this.items[place].settled);
+    this.select(this.selected(), false);
+    this.select(open.length ? open : places, true);
   }
 
   /** Whether the middle of a card's photo can be seen, below the toolbar. */

@@ -22,10 +22,9 @@ const COMMANDS = {
   undo,
   save: () => store.save && save(),
   apply,
-  all: () => grid.select([...grid.cards.keys()], !grid.selected().length),
+  all: () => grid.selectOnly(grid.selected().length ? [] : [...grid.cards.keys()]),
   group: (heading) => {
-    grid.select(grid.selected(), false);
-    grid.select(placesUnder(heading), true);
+    grid.selectOnly(placesUnder(heading));
     grid.reveal(Number(heading.first));
   },
   toggle: () => toggle(grid.current),
