@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import ROOT, metrics, weights, write_table
+from life_cycle import add, photos
 
 import fastnoisy
 from fastnoisy.shards.dataset import Dataset
@@ -36,7 +37,10 @@ def test_files_of_format_version_1_open_resume_and_grow(tmp_path):
     with chdir(tmp_path):
         assert fastnoisy.inspect("data").items() >= expected["inspect"].items()
         for method, own in (("dat", {"beta": 1}), ("expertnet", {"expert_width": 4})):
-            assert fastnoisy.eval(method).items() >= expected[method].items()
+            score = fastnoisy.eval(method)
+            for name, row in expected[method].pop("per_class").items():
+                assert score["per_class"][name].items() >= row.items()
+            assert score.items() >= expected[method].items()
             before = weights(tmp_path / method)["head.weight"].clone()
             fastnoisy.train("data", method, method=method, **{method: own}, **options)
             assert [
@@ -93,3 +97,34 @@ def test_an_append_migrates_format_version_2_and_finds_the_copies_that_it_hid(fo
     assert set(new.split("train")) == set(old.split("train")) - {leak} | {len(old)}
     assert (new.digests[:-1] == old.digests).all()
     assert (new.labels.verified[:-1] == old.labels.verified).all()
+
+
+def test_an_old_run_finds_its_images_in_other_data_and_after_an_append(format_2, tmp_path):
+    old = Dataset("data")
+    known = [(old.read(sample).tobytes(), 0, "", "test") for sample in format_2["finished"]["train"][:3]]
+    other = add(tmp_path / "other", "a", known + photos(range(500, 504), "test"))
+    score = fastnoisy.eval("finished", data=other)
+    assert (score["samples"], score["left_out"]["trained"]) == (4, 3)
+    add(tmp_path, "new", known + photos(range(500, 504), "test", verified=True))
+    score = fastnoisy.eval("finished")
+    assert (score["samples"], score["left_out"]["trained"]) == (5 + 4, 1 + 3)
+    assert fastnoisy.eval("finished", split="val")["samples"] == 3
+
+
+def test_an_old_run_refuses_another_data_set_in_the_place_of_its_own(format_2, tmp_path):
+    (tmp_path / "data").rename(tmp_path / "moved")
+    add(tmp_path, "new", photos(range(500, 504), "test"))
+    with pytest.raises(fastnoisy.FastnoisyError, match=r"no longer the data set .* --data"):
+        fastnoisy.eval("finished")
+    assert fastnoisy.eval("finished", data="moved")["left_out"]["trained"] == 1
+    assert fastnoisy.eval("finished", data="data")["left_out"]["trained"] is None
+
+
+def test_a_run_of_format_version_1_is_scored_after_an_append_that_recorded_no_sizes(tmp_path):
+    unpack(1, tmp_path)
+    manifest = add(tmp_path, "new", photos(range(500, 504))) / "manifest.json"
+    content = json.loads(manifest.read_text())
+    del content["sizes"]  # as release 0.2.0 left it
+    manifest.write_text(json.dumps(content))
+    with chdir(tmp_path):
+        assert fastnoisy.eval("dat")["samples"] == 21

@@ -5,8 +5,8 @@ from typing import Annotated, Any
 import tyro
 
 import fastnoisy
-from fastnoisy.cli.eval import print_left_out
 from fastnoisy.cli.printing import as_text, print_line, print_table, show
+from fastnoisy.reports import wording
 
 
 def compare(
@@ -28,29 +28,21 @@ def compare(
 
 
 def print_comparison(result: dict[str, Any]) -> None:
-    def spread(value: dict[str, Any] | None) -> str | None:
-        if value is None:
-            return None
-        return f"{value['mean']:.1%}" + ("" if value["deviation"] is None else f" ±{100 * value['deviation']:.1f}")
-
     print_line(f"Accuracy on {result['split']}, with the standard deviation over seeds:")
+    keys = ("best", "last", "macro_f1", "with_given_label", "memorised")
     rows = (
         (
-            row["name"],
+            row["name"] + (" (best)" if row["is_best"] else ""),
             len(row["runs"]),
-            *(spread(row[key]) for key in ("best", "last", "with_given_label", "memorised")),
+            *(wording.spread(row[key]) for key in keys),
             f"{row['minutes']['mean']:.1f}",
-            "{given}/{verified}".format(**row["labels_used"]),
         )
         for row in result["rows"]
     )
-    print_table(["method", "seeds", "best", "last", "with label", "memorised", "minutes", "given/verified"], rows)
+    print_table(["method", "seeds", "best epoch", "last epoch", "macro f1", "with label", "memorised", "minutes"], rows)
     for row in result["rows"]:
-        other = (
-            f" On the {row['other_labels']} labels, the best weights get {spread(row['other'])}."
-            if row["other"]
-            else ""
-        )
-        print_line(f"{as_text(row['name'])}: {row['samples']:,} samples, on the {row['labels']} labels.{other}")
-        print_left_out(row["left_out"], "  ")
+        print_line(f"{as_text(row['name'])}: {', '.join(map(as_text, row['runs']))}")
+        print_line("  " + " ".join(wording.basis(row)))
+    if not result["same_samples"]:
+        print_line(wording.NOT_COMPARABLE)
     print_line(f"The curves, confusions and features are in {result['page']}.")

@@ -1,32 +1,29 @@
 """`fastnoisy compare`: runs side by side, with those that differ only in their seed taken together."""
 
+import hashlib
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import torch
 
+from fastnoisy.distributed.world import join_world
 from fastnoisy.errors import FastnoisyError
-from fastnoisy.randomness import shuffled
-from fastnoisy.reports import plots
+from fastnoisy.reports import plots, wording
 from fastnoisy.reports.confusion import confusion_view
-from fastnoisy.reports.pages import is_page, write_page
-from fastnoisy.settings import defining
-from fastnoisy.shards.format import ABSENT
-from fastnoisy.shards.labels import Labels
-from fastnoisy.shards.oracle import oracle_labels
+from fastnoisy.reports.measures import macro_averages
+from fastnoisy.reports.memorisation import feature_picture, memorised
+from fastnoisy.reports.pages import PageFile
+from fastnoisy.settings import Settings, defining
 from fastnoisy.storage.files import read_json, read_json_lines
-from fastnoisy.storage.ownership import single_file
-from fastnoisy.storage.urls import PathLike, locate
-from fastnoisy.training.evaluation import Evaluator
-from fastnoisy.training.predictions import headline_samples, summarise
+from fastnoisy.storage.urls import PathLike
+from fastnoisy.training.predictions import Predictions, summarise
 from fastnoisy.training.run_folder import RunFolder
 from fastnoisy.training.scoring import Exam
-from fastnoisy.training.seen import Divided
 from fastnoisy.training.trained import Trained
 
-_MOST_WRONG_LABELS = 5000
-_POINTS = 600
+_AVERAGED = ("best", "last", "macro_f1", "other", "with_given_label", "memorised", "minutes")
+_OF_FIRST_SEED = ("labels_used", "labels", "samples", "left_out", "other_labels")
 
 
 def compare(*runs: PathLike, data: PathLike | None = None, out: PathLike = "compare.html") -> dict[str, Any]:
@@ -37,8 +34,44 @@ def compare(*runs: PathLike, data: PathLike | None = None, out: PathLike = "comp
     folders = list({str(folder.path.resolve()): folder for folder in map(RunFolder, runs)}.values())
     if not folders:
         raise FastnoisyError("Name the runs to compare.")
-    target = locate(out)
-    output = single_file(target, "compare", lambda path: is_page(path, "Comparison of runs"))
+    page = PageFile(out, "compare", "Comparison of runs")
+    groups = _group_by_settings(folders)
+    has_test = all(len(Exam(group[0].path, data).dataset.labelled("test")) for group in groups.values())
+    split = "test" if has_test else "val"
+
+    rows = []
+    details: list[dict[str, Any]] = []
+    exams = set()
+    short_paths = _short_paths(folders)
+    for name, members in zip(_names([dict(key) for key in groups]), groups.values(), strict=True):
+        results = [_examine(run, data, split, run is members[0]) for run in members]
+        row = {"name": name, "runs": [str(run.path) for run in members]}
+        row |= {key: results[0][key] for key in _OF_FIRST_SEED}
+        rows.append(row | {key: _spread([result[key] for result in results]) for key in _AVERAGED})
+        details.append(
+            results[0] | {"colour": plots.colour(len(details)), "folders": [short_paths[run] for run in members]}
+        )
+        exams.add(frozenset(result["questions"] for result in results))
+    same_samples = len(exams) == 1
+    _mark_best(rows, same_samples)
+
+    def write() -> None:
+        curves = plots.learning_curves([list(map(_epochs, members)) for members in groups.values()])
+        page.write(
+            "compare.html",
+            split=split,
+            rows=list(zip(rows, details, strict=True)),
+            same_samples=same_samples,
+            curves=curves,
+            feature_colours=plots.FEATURE_COLOURS,
+            wording=wording,
+        )
+
+    join_world().on_main(write)
+    return {"split": split, "rows": rows, "same_samples": same_samples, "page": str(out)}
+
+
+def _group_by_settings(folders: list[RunFolder]) -> dict[tuple, list[RunFolder]]:
     groups: dict[tuple, list[RunFolder]] = {}
     for folder in folders:
         record = folder.read_record()
@@ -47,40 +80,43 @@ def compare(*runs: PathLike, data: PathLike | None = None, out: PathLike = "comp
         settings = defining(record["settings"]) | {"data": record["data"], "fingerprint": record["fingerprint"]}
         identity = tuple(pair for pair in settings.items() if pair[0] != "seed")
         groups.setdefault(identity, []).append(folder)
-    split = "test" if all(len(Exam(group[0].path, data).dataset.split("test")) for group in groups.values()) else "val"
-
-    rows = []
-    details: list[dict[str, Any]] = []
-    for name, members in zip(_names([dict(key) for key in groups]), groups.values(), strict=True):
-        results = [_examine(run, data, split, run is members[0]) for run in members]
-        row = {"name": name, "runs": [str(run.path) for run in members], "labels_used": results[0]["labels_used"]}
-        row |= {key: results[0][key] for key in ("labels", "samples", "left_out", "other_labels")}
-        keys = ("best", "last", "other", "with_given_label", "memorised", "minutes")
-        rows.append(row | {key: _spread([result[key] for result in results]) for key in keys})
-        details.append(results[0] | {"colour": plots.colour(len(details))})
-    curves = [
-        [[line for line in read_json_lines(run.metrics) if "val_accuracy" in line] for run in g]
-        for g in groups.values()
-    ]
-    page = {"split": split, "rows": list(zip(rows, details, strict=True)), "curves": plots.learning_curves(curves)}
-    with output.replacing([target.name]) as stage:
-        write_page(stage / target.name, "compare.html", **page, feature_colours=plots.FEATURE_COLOURS)
-    return {"split": split, "rows": rows, "page": str(out)}
+    return groups
 
 
 def _names(groups: list[dict[str, Any]]) -> list[str]:
-    """Name a group by its method, and by the settings in which it is not like most of the others."""
-    values = {name: [other[name] for other in groups if name in other] for group in groups for name in group}
-    usual = {name: max(found, key=found.count) for name, found in values.items()}
-    unnamed = ("method", "fingerprint")
-    names = [
-        " ".join([group["method"], *(f"{n}={v}" for n, v in group.items() if v != usual[n] and n not in unnamed)])
-        for group in groups
-    ]
+    """Name a group by its method, and by the settings in which it is unlike most of the others and the default."""
+    names = []
+    for group in groups:
+        defaults = defining(Settings(method=group["method"]))
+        words = [group["method"]]
+        for key, value in group.items():
+            values = Counter(other[key] for other in groups if key in other)
+            is_usual = values[value] > values.total() / 2
+            is_default = key in defaults and value == defaults[key] and values.most_common(1)[0][1] == values[value]
+            if not (is_usual or is_default or key in ("method", "fingerprint")):
+                words.append(f"{key}={value:.3g}" if isinstance(value, float) and value % 1 else f"{key}={value}")
+        names.append(" ".join(words))
     return [
-        name if names.count(name) == 1 else f"{name} fingerprint={group['fingerprint'][:8]}"
-        for name, group in zip(names, groups, strict=True)
+        name if names.count(name) == 1 else f"{name} #{names[: place + 1].count(name)}"
+        for place, name in enumerate(names)
     ]
+
+
+def _short_paths(folders: list[RunFolder]) -> dict[RunFolder, str]:
+    """Leave out the parent folder, if all runs share it."""
+    if len({folder.path.parent for folder in folders}) == 1:
+        return {folder: folder.path.name or str(folder.path) for folder in folders}
+    return {folder: str(folder.path) for folder in folders}
+
+
+def _mark_best(rows: list[dict[str, Any]], same_samples: bool) -> None:
+    highest = max(row["best"]["mean"] for row in rows)
+    for row in rows:
+        row["is_best"] = same_samples and len(rows) > 1 and row["best"]["mean"] == highest
+
+
+def _epochs(run: RunFolder) -> list[dict[str, Any]]:
+    return [line for line in read_json_lines(run.metrics) if "val_accuracy" in line]
 
 
 def _spread(values: Sequence[float | None]) -> dict[str, float | None] | None:
@@ -97,71 +133,40 @@ def _examine(run: RunFolder, data: PathLike | None, split: str, with_figures: bo
     exam = Exam(run.path, data)
     dataset = exam.dataset
     chosen = exam.select(split)
-    ids = chosen.ids
-    labels = chosen.labels
-    evaluator = last.evaluator(dataset)
-    predictions = best.evaluator(dataset).predict(ids, labels, best.position.image_size)
-    score = last_score = summarise(predictions, dataset, labels, best.classes)
-    if last.position.epoch != best.position.epoch:
-        last_score = evaluator.score(ids, labels, last.classes, last.position.image_size)
+
+    def predict(trained: Trained) -> Predictions:
+        evaluator = trained.evaluator(dataset, chosen.ids)
+        return evaluator.predict(chosen.ids, chosen.labels, trained.position.image_size, merged=exam.merged)
+
+    predictions = predict(best)
+    score = summarise(predictions, dataset, chosen.labels, exam.classes)
+    headline = predictions.headline(dataset)
+    last_headline = headline if last.position.epoch == best.position.epoch else predict(last).headline(dataset)
     divided = exam.division(dataset)
     result = {
         "best": score["accuracy"],
-        "last": last_score["accuracy"],
+        "last": float(last_headline.right.mean()),
+        "macro_f1": macro_averages(headline)["macro_f1"],
         "labels": score["labels"],
         "samples": score["samples"],
         "left_out": chosen.left_out,
         "other": score.get("other", {}).get("accuracy"),
         "other_labels": score.get("other", {}).get("labels"),
         "with_given_label": score.get("with_given_label", {}).get("accuracy"),
-        "memorised": _memorised(last, evaluator, divided) if divided else None,
+        "memorised": memorised(last, exam, divided) if divided else None,
         "minutes": summary["seconds"] / 60,
         "labels_used": summary["labels_used"],
+        "questions": _digest(headline, exam),
     }
     if with_figures:
-        pairs, counts = predictions.headline(dataset).confusions()
-        result["confusion"] = confusion_view(pairs, counts, best.classes)
-        train = divided.splits.train if divided else ids[:0]
-        scored = ids[headline_samples(dataset, ids)[0]]
-        result["picture"] = _picture(
-            last, evaluator, exam.labels(np.concatenate([train, scored])), train, scored, split
-        )
+        result["confusion"] = confusion_view(*headline.confusions(), exam.classes)
+        train = divided.splits.train if divided else headline.ids[:0]
+        result["picture"] = feature_picture(last, exam, train, headline.ids, split)
     return result
 
 
-def _memorised(trained: Trained, evaluator: Evaluator, divided: Divided) -> float | None:
-    """Return the share of the wrong training labels that the last weights repeat.
-
-    The truth is as it is known now. A label that was corrected before the run began was never trained on.
-    """
-    dataset = evaluator.dataset
-    train = divided.splits.train
-    then = divided.dataset.labels
-    given, verified = dataset.labels.given[train], dataset.labels.verified[train]
-    truth = np.where(verified != ABSENT, verified, oracle_labels(dataset)[train])
-    is_wrong = (given != ABSENT) & (truth != ABSENT) & (given != truth) & ~then.reviewed[train]
-    if trained.method.uses_verified:  # it was told of those
-        is_wrong &= then.verified[train] == ABSENT
-    if not is_wrong.any():
-        return None
-    ids = np.sort(shuffled(train[is_wrong], "memorised")[:_MOST_WRONG_LABELS])
-    predicted = evaluator.logits(ids, trained.position.image_size).argmax(1).cpu().numpy()
-    return float((predicted == then.given[ids]).mean())
-
-
-def _picture(
-    trained: Trained, evaluator: Evaluator, labels: Labels, train: np.ndarray, held_out: np.ndarray, split: str
-) -> Any:
-    """Project three classes' features onto the plane through their templates (DAT's section 4.4)."""
-    chosen = np.flatnonzero(np.bincount(labels.best()[held_out]))[:3]
-    if len(chosen) < 3:
-        return None
-    panels = {}
-    head = trained.method.module.head
-    for title, ids, values in (("train, by given label", train, labels.given), (split, held_out, labels.best())):
-        if len(ids := np.sort(shuffled(ids[np.isin(values[ids], chosen)], "picture")[:_POINTS])):
-            with torch.no_grad():
-                features, templates = head.last_layer(evaluator.features(ids, trained.position.image_size))
-            plane = plots.template_plane(templates.detach().cpu().numpy()[chosen])
-            panels[title] = features.cpu().numpy() @ plane, np.searchsorted(chosen, values[ids])
-    return {"classes": [trained.classes[number] for number in chosen], "image": plots.feature_picture(panels)}
+def _digest(scored: Predictions, exam: Exam) -> str:
+    """Return a name for the scored images with their labels, which depends on no id and no class number."""
+    names = np.array(exam.classes, object)[scored.truth]
+    pairs = sorted(zip(exam.dataset.digests[scored.ids].tolist(), names, strict=True))
+    return hashlib.sha256(repr(pairs).encode()).hexdigest()

@@ -17,7 +17,6 @@ from fastnoisy.shards.format import ABSENT
 from fastnoisy.shards.labels import Labels
 from fastnoisy.training import temperature
 from fastnoisy.training.predictions import Predictions, headline_samples, label_kind, summarise
-from fastnoisy.training.predictions import wilson_interval as wilson_interval
 
 Network = Callable[[torch.Tensor], torch.Tensor]
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from fastnoisy.errors import FastnoisyError, unknown
 from fastnoisy.shards.dataset import Dataset
-from fastnoisy.shards.format import ABSENT, MANIFEST, SPLITS
+from fastnoisy.shards.format import ABSENT, MANIFEST, SPLITS, renumbering
 from fastnoisy.shards.labels import Labels
 from fastnoisy.shards.versions import read_history
 from fastnoisy.storage.urls import PathLike, locate
@@ -21,7 +21,7 @@ from fastnoisy.training.splits import choose_splits
 class Selection:
     ids: np.ndarray
     labels: Labels
-    """In the run's class numbers."""
+    """As places in the exam's classes."""
     left_out: dict[str, int | None]
     """Counts by reason. `trained` is None where an old run's images cannot be told."""
     is_training_accuracy: bool
@@ -35,16 +35,32 @@ class Exam:
         self._is_named = data is not None
         self._record = self._folder.read_record()
         self.dataset = Dataset(data) if data is not None else own_dataset(self._folder, self._record)
+        own = self._record["classes"]
+        current = [
+            self.dataset.current_class(name) or self.dataset.current_class(_composed(name)) or name for name in own
+        ]
+        self.classes = list(dict.fromkeys(current))
+        """The run's classes, after the merges that the data set has seen since."""
+        self.merged_names = {
+            old: new for old, new in zip(own, current, strict=True) if _composed(old) != _composed(new)
+        }
+        numbers = {name: number for number, name in enumerate(self.classes)}
+        self.merged = np.array([numbers[name] for name in current]) if len(self.classes) < len(own) else None
+        """For each of the run's own classes, its place in `classes`. It is None if no two share one."""
+        composed = {_composed(name): number for name, number in numbers.items()}
+        self._renumbering = renumbering(
+            [numbers.get(name, composed.get(_composed(name), ABSENT)) for name in self.dataset.classes]
+        )
 
     def division(self, dataset: Dataset) -> Divided | None:
         """Return the data set as the run found and divided it, if this is the run's, perhaps with later changes."""
         record = self._record
-        settings = self._record["settings"]
+        settings = record["settings"]
         version = settings.label_version or 0
         if version > len(read_history(dataset.folder)["versions"]):
             return None
         dataset = dataset if dataset.label_version == version else Dataset(dataset.folder, version)
-        for size in [record["samples"]] if "samples" in record else dataset.sizes:
+        for size in [record["samples"]] if "samples" in record else _possible_sizes(dataset):
             for earlier in dataset.before_appends(size, record["classes"]):
                 if earlier.fingerprint() == record["fingerprint"]:
                     return Divided(earlier, choose_splits(earlier, settings, record["format_version"]))
@@ -65,44 +81,70 @@ class Exam:
         return self.division(Dataset(self._record["data"])) if has_own else None
 
     def select(self, split: str) -> Selection:
-        """Where there is no val split, val is what the run held out. Its own train split is what it trained on."""
+        """Where val has no label, it is what the run held out. Its own train split is what it trained on."""
         dataset = self.dataset
         seen = self._seen()
-        ids = dataset.split(split)
-        if split == "val" and not len(ids) and seen:
+        members = dataset.split(split)
+        if split == "val" and not len(dataset.labelled(split)) and seen:
             train = dataset.split("train")
-            ids = train[seen.was_held_out(dataset, train)]
+            members = train[seen.was_held_out(dataset, train)]
+        is_unlabelled = dataset.labels.unlabelled[members]
+        is_junk = dataset.labels.junk[members]
+        ids = members[~(is_unlabelled | is_junk)]
         if not len(ids):
-            others = ", ".join(name for name in SPLITS if len(dataset.split(name)))
-            raise FastnoisyError(f"{dataset.folder} has no {split} split, only {others}. Choose --split or --data.")
+            raise self._nothing_to_score(split)
 
         is_trained = seen.was_trained_on(dataset, ids) if seen else np.zeros(len(ids), bool)
         is_training_accuracy = split == "train" and not self._is_named and bool(is_trained.any())
         kept = ids[is_trained if is_training_accuracy else ~is_trained]
         if not len(kept):
             raise FastnoisyError(
-                f"{self._folder.path} trained on all {len(ids)} images of {split} in {dataset.folder}, or on copies "
-                "of them, so none is left to score. Choose another --split, or other --data."
+                f"{self._folder.path} trained on all {len(ids)} images of {split} in {dataset.folder}, or on others "
+                "of their groups, such as copies, so none is left to score. Choose another --split, or other --data."
             )
         labels = self.labels(kept)
         known = kept[labels.best()[kept] != ABSENT]
         if not len(known):
-            mistake = unknown("class", dataset.classes[dataset.labels.best()[kept[0]]], self._record["classes"])
+            mistake = unknown("class", dataset.classes[dataset.labels.best()[kept[0]]], self.classes)
             raise FastnoisyError(f"The run knows no class of {split} in {dataset.folder}. {mistake}")
         trained = 0 if is_training_accuracy else int(is_trained.sum())
-        left_out = {"trained": trained if seen else None, "unknown_class": len(kept) - len(known)}
+        left_out = {
+            "trained": trained if seen else None,
+            "unknown_class": len(kept) - len(known),
+            "unlabelled": int(is_unlabelled.sum()),
+            "junk": int(is_junk.sum()),
+        }
         return Selection(known, labels, left_out, is_training_accuracy)
 
+    def _nothing_to_score(self, split: str) -> FastnoisyError:
+        dataset = self.dataset
+        if samples := len(dataset.split(split)):
+            return FastnoisyError(
+                f"None of the {samples} samples of {split} in {dataset.folder} has a class. "
+                "Choose --split or --data, or label them with `fastnoisy predict`."
+            )
+        others = ", ".join(name for name in SPLITS if len(dataset.split(name)))
+        return FastnoisyError(f"{dataset.folder} has no {split} split, only {others}. Choose --split or --data.")
+
+    def renumber(self, labels: np.ndarray) -> np.ndarray:
+        """Return labels of the data set as places in `classes`, matched by name. Other classes become ABSENT."""
+        return self._renumbering[labels]
+
     def labels(self, ids: np.ndarray) -> Labels:
-        """Return the labels of `ids` in the run's class numbers, matched by name. Other classes become ABSENT."""
-        numbers = {unicodedata.normalize("NFC", name): number for number, name in enumerate(self._record["classes"])}
-        numbers |= {name: number for number, name in enumerate(self._record["classes"])}
-        found = [
-            numbers.get(name, numbers.get(unicodedata.normalize("NFC", name), ABSENT)) for name in self.dataset.classes
-        ]
-        table, labels = np.array([*found, ABSENT], np.int32), self.dataset.labels.only(ids)  # ABSENT indexes the last
-        given = np.where(table[labels.best()] == ABSENT, ABSENT, table[labels.given])
-        return replace(labels, given=given, verified=table[labels.verified])
+        """Return the labels of `ids`, renumbered. A sample whose best label the run does not know has none."""
+        labels = self.dataset.labels.only(ids)
+        given = np.where(self.renumber(labels.best()) == ABSENT, ABSENT, self.renumber(labels.given))
+        return replace(labels, given=given, verified=self.renumber(labels.verified))
+
+
+def _composed(name: str) -> str:
+    return unicodedata.normalize("NFC", name)
+
+
+def _possible_sizes(dataset: Dataset) -> list[int]:
+    """A run of format version 1 does not say how large its data set was, and an append of version 2 left no trace."""
+    shard_ends = np.flatnonzero(np.diff(dataset.shard)) + 1
+    return list(dict.fromkeys([*dataset.sizes, *shard_ends.tolist()]))
 
 
 def own_dataset(folder: RunFolder, record: dict[str, Any]) -> Dataset:

@@ -13,6 +13,8 @@ from fastnoisy.errors import FastnoisyError
 from fastnoisy.shards.dataset import Dataset
 from fastnoisy.shards.fingerprints import Matcher
 from fastnoisy.shards.format import INDEX_SCHEMA, fingerprint_column, fingerprint_rows
+from fastnoisy.shards.grouping import NO_GROUP
+from fastnoisy.shards.user_groups import numbered
 from fastnoisy.storage.files import local_copy
 from fastnoisy.storage.urls import Place
 from fastnoisy.training.splits import Splits
@@ -38,14 +40,28 @@ class SeenImages(ABC):
         return self._has_digest(dataset.digests[ids], trained=False)
 
     def was_trained_on(self, dataset: Dataset, ids: np.ndarray) -> np.ndarray:
-        """Return, for each of the sorted ids, whether the run trained on its image or on a copy of it."""
-        groups = dataset.groups
-        related = np.flatnonzero(np.isin(groups, groups[ids]))
+        """Return, for each of the sorted ids, whether the run trained on its image, a copy, or one of its user's group.
+
+        Where such a group still has its images in train, --keep-leaks has put it on two sides, and it stays there.
+        """
+        if not dataset.has_user_groups:
+            return self._has_trained_copy(dataset, ids)
+        # The column itself, since `dataset.groups` joins nothing through a sample that has left train as a leak.
+        groups = numbered(dataset.source_column(dataset.manifest["settings"]["group_column"]))
+        fellows = np.flatnonzero(np.isin(groups, groups[ids]) & (groups != NO_GROUP))
+        fellows = np.setdiff1d(fellows, dataset.split("train"), assume_unique=True)
+        asked = np.union1d(ids, fellows)
+        trained = asked[self._has_trained_copy(dataset, asked)]
+        return np.isin(ids, trained) | np.isin(groups[ids], groups[np.intersect1d(fellows, trained)])
+
+    def _has_trained_copy(self, dataset: Dataset, ids: np.ndarray) -> np.ndarray:
+        copies = dataset.copies
+        related = np.flatnonzero(np.isin(copies, copies[ids]))
         found = [related[self._has_digest(dataset.digests[related], trained=True)]]
         if len(ids) and not self._are_grouped_in(dataset):
-            matcher = Matcher(np.concatenate([rows for _, rows in dataset.fingerprint_blocks(ids)]))
-            found += [ids[np.unique(matcher.matches(rows)[:, 1])] for rows in self._trained_fingerprints()]
-        return np.isin(groups[ids], groups[np.concatenate(found)])
+            matcher = Matcher(np.concatenate([rows for _, rows in dataset.fingerprint_blocks(related)]))
+            found += [related[np.unique(matcher.matches(rows)[:, 1])] for rows in self._trained_fingerprints()]
+        return np.isin(copies[ids], copies[np.concatenate(found)])
 
     def _has_digest(self, digests: np.ndarray, *, trained: bool) -> np.ndarray:
         wanted, places = np.unique(digests, return_inverse=True)

@@ -3,11 +3,14 @@ import shutil
 import numpy as np
 import pytest
 from helpers import write_table
+from life_cycle import add, photos, train
 from run_jobs import stopped_after
 
 import fastnoisy
 from benchmarks import grid
 from fastnoisy import FastnoisyError
+from fastnoisy.cli import main
+from fastnoisy.reports.comparison import _names
 from fastnoisy.reports.confusion import confusion_view
 from fastnoisy.reports.plots import template_plane
 
@@ -42,7 +45,42 @@ def test_the_table_averages_over_seeds(folder, tmp_path):
         for checkpoint in ("best", "last"):
             scores = [fastnoisy.eval(run, checkpoint=checkpoint)["accuracy"] for run in row["runs"]]
             assert row[checkpoint] == pytest.approx({"mean": np.mean(scores), "deviation": np.std(scores, ddof=1)})
-        assert 0 <= row["memorised"]["mean"] < 0.5
+        assert row["memorised"]["mean"] < 0.5
+
+
+def test_the_best_is_marked_among_runs_that_were_scored_on_the_same_samples(tmp_path, capsys):
+    data = add(tmp_path, "a", photos(range(45)) + photos(range(100, 118), "test"))
+    for seed in (0, 4):
+        train(data, tmp_path / f"idle-{seed}", seed=seed, lr=0.0)
+    train(data, tmp_path / "good", epochs=3)
+    runs = [*sorted(tmp_path.glob("idle-*")), tmp_path / "good"]
+    idle, good = fastnoisy.compare(*runs, out=tmp_path / "page.html")["rows"]
+    scores = [fastnoisy.eval(run) for run in runs[:-1]]
+    for key, name in (("best", "accuracy"), ("macro_f1", "macro_f1")):
+        values = [score[name] for score in scores]
+        assert len(set(values)) > 1
+        assert idle[key] == pytest.approx({"mean": np.mean(values), "deviation": np.std(values, ddof=1)})
+    assert (idle["is_best"], good["is_best"]) == (False, True)
+    main(["compare", *map(str, runs[-2:]), "--out", str(tmp_path / "page.html")])
+    assert "ce epochs=3 lr=0.1 (best)" in capsys.readouterr().out
+
+    train(add(tmp_path / "other", "a", photos(range(45)) + photos(range(200, 218), "test")), tmp_path / "elsewhere")
+    result = fastnoisy.compare(runs[0], tmp_path / "elsewhere", out=tmp_path / "page.html")
+    assert (result["same_samples"], [row["is_best"] for row in result["rows"]]) == (False, [False, False])
+    assert "none is marked" in (tmp_path / "page.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("differences", "names"),
+    [
+        ([{"epochs": 10}, {"epochs": 3}], ["ce", "ce epochs=3"]),
+        ([{"epochs": 2}, {"epochs": 3}], ["ce epochs=2", "ce epochs=3"]),
+        ([{"epochs": 10}, {"epochs": 3}, {"epochs": 3, "method": "elr"}], ["ce epochs=10", "ce", "elr"]),
+        ([{"fingerprint": "a"}, {"fingerprint": "b"}], ["ce #1", "ce #2"]),
+    ],
+)
+def test_a_row_is_named_by_what_sets_it_apart(differences, names):
+    assert _names([{"method": "ce", "model": "resnet18"} | each for each in differences]) == names
 
 
 def test_an_earlier_page_is_known_by_its_contents(folder, tmp_path):
@@ -55,9 +93,11 @@ def test_an_earlier_page_is_known_by_its_contents(folder, tmp_path):
 def test_the_page_stands_alone_in_a_browser(folder, browser):
     browser.get((folder / "compare.html").as_uri())
     assert browser.get_log("browser") == []
-    assert browser.execute_script("return [...document.images].map(image => image.naturalWidth > 0)") == [True] * 4
+    assert browser.execute_script("return [...document.images].map(image => image.naturalWidth > 0)") == [True] * 5
     assert len(browser.find_elements("css selector", "#results tr")) == 4
     assert all(name in browser.find_element("css selector", ".matrix").text for name in NAMES)
+    assert "ce-0, ce-1" in browser.find_element("id", "results").text
+    assert browser.find_element("css selector", ".legend").text.split("\n") == ["ce", "dat", "dat dat.alpha=0.0"]
 
 
 def test_the_plane_holds_the_three_templates():
