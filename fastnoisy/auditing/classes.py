@@ -9,9 +9,9 @@ from fastnoisy.console import say
 from fastnoisy.errors import FastnoisyError
 from fastnoisy.shards import versions
 from fastnoisy.shards.class_names import NO_CHANGES, ClassChanges, merge_texts, parse_merges, spelt
+from fastnoisy.shards.counts import count_samples
 from fastnoisy.shards.dataset import Dataset
 from fastnoisy.shards.format import read_manifest
-from fastnoisy.shards.inspection import inspect
 from fastnoisy.storage.locks import exclusive
 from fastnoisy.storage.urls import PathLike, locate
 
@@ -24,7 +24,7 @@ def classes(
     add: Iterable[str] = (),
     undo: bool = False,
 ) -> dict[str, Any]:
-    """Change the classes in a new label version, or go back one version. Return `inspect(data)`.
+    """Change the classes in a new label version, or go back one version. Return the classes and their counts.
 
     `merge` is {"OLD": "NEW"} or ["OLD=NEW"]. The images of a class in `junk` are then in no class.
     """
@@ -40,7 +40,7 @@ def classes(
                 versions.undo(folder)
             else:
                 _change(Dataset(folder), merge, junk, add)
-    return inspect(folder)
+    return count_samples(Dataset(folder))
 
 
 def _change(dataset: Dataset, merge: Iterable[str], junk: list[str], add: list[str]) -> None:

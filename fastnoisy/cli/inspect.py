@@ -29,7 +29,7 @@ def print_inspection(report: dict[str, Any]) -> None:
         f"{len(report['classes']):,} classes, {report['shards']:,} shards, {report['bytes'] / 1e6:,.1f} MB{checked}"
     )
     splits = report["splits"]
-    columns = next(iter(splits.values()), {})
+    columns: list[str] = list(next(iter(splits.values()), []))
     print_table(["split", *columns], ((name, *row.values()) for name, row in splits.items()))
     print_class_counts(report)
     for key, samples in (("noise", "verified samples"), ("oracle_noise", "training samples with an oracle label")):

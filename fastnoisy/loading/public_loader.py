@@ -58,7 +58,7 @@ class Batches:
         """This rank's, for evaluation."""
         self._rows = math.ceil(settings.global_batch / world.size)
         self._labels = torch.from_numpy(dataset.shards.labels.best()).long().to(world.device)
-        decoder = settings.loader
+        decoder: str = settings.loader
         if decoder == "auto":
             count = len(self._own_ids) * (settings.epochs if training else 1)
             decoder = choose_for_pass(dataset.shards, self._plans(0), count, world.device)

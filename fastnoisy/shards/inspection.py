@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from fastnoisy.console import say
+from fastnoisy.shards.counts import count_samples
 from fastnoisy.shards.dataset import Dataset
-from fastnoisy.shards.format import ABSENT, QUARANTINE, SPLITS
+from fastnoisy.shards.format import ABSENT, QUARANTINE
 from fastnoisy.shards.oracle import oracle_labels
 from fastnoisy.shards.sources.listing import Listing
 from fastnoisy.storage.files import read_json_lines
@@ -23,33 +24,12 @@ def inspect(data: PathLike, *, verify: bool = False) -> dict[str, Any]:
     if verify:
         dataset.check_files([*dataset.manifest["shards"], *dataset.manifest.get("columns", [])], checksums=True)
     given = dataset.labels.given
-    verified = dataset.labels.verified
-    best = dataset.labels.best()
-    states = {"unlabelled": dataset.labels.unlabelled, "junk": dataset.labels.junk}
-    splits = {}
-    for name in SPLITS:
-        if len(ids := dataset.split(name)):
-            has_given = given[ids] != ABSENT
-            has_verified = verified[ids] != ABSENT
-            splits[name] = {
-                "samples": len(ids),
-                "given": int(has_given.sum()),
-                "verified": int(has_verified.sum()),
-                "both": int((has_given & has_verified).sum()),
-                **{state: int(flags[ids].sum()) for state, flags in states.items() if flags.any()},
-            }
     return {
-        "classes": dataset.classes,
+        **count_samples(dataset),
         "quarantined": dataset.manifest["quarantined"],
         "quarantine_examples": list(islice(read_json_lines(dataset.folder / QUARANTINE), _LISTED)),
         "duplicates": dataset.manifest.get("duplicates"),
-        "label_version": dataset.label_version,
-        "dropped": len(dataset.labelling.dropped),
         "columns": dataset.source_columns,
-        "splits": splits,
-        "class_counts": {
-            name: np.bincount(best[dataset.labelled(name)], minlength=len(dataset.classes)).tolist() for name in splits
-        },
         "noise": _noise(dataset.classes, given, dataset.labels.without_reviewed().verified),
         "oracle_noise": _noise(dataset.classes, given, oracle_labels(dataset)),
         "shards": len(dataset.manifest["shards"]),

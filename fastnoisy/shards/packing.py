@@ -144,7 +144,7 @@ class Packer:
             file.write(json.dumps(receipt[2:]).encode())
 
     def _survey(self, task: Task, keys: list[str], places: list[int], stamp: str) -> Receipt:
-        found = []
+        found: list[tuple[int, ...]] = []
         fingerprints = np.empty((len(keys), LENGTH), DTYPE)
         wanted = list(zip(keys, places, self.known[task.rows].tolist(), strict=True))
         for row, checked in zip(task.rows.tolist(), self._checked(wanted), strict=True):

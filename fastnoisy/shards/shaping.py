@@ -35,8 +35,8 @@ def with_remembered(settings: ShardSettings, earlier: dict[str, Any]) -> ShardSe
             f"The data set has {present}, and an append changes no group. Leave out --group-column, or shard all the "
             "images into a new folder."
         )
-    unset = [name for name in _REMEMBERED if getattr(settings, name) is None]
-    settings = replace(settings, **{name: earlier.get(name) for name in unset})
+    unset = [name for name in _REMEMBERED if getattr(settings, name) is None and name in earlier]
+    settings = replace(settings, **{name: earlier[name] for name in unset})
     if (settings.val_fraction or 0) + (settings.test_fraction or 0) >= 1:
         raise FastnoisyError("--val-fraction and --test-fraction leave nothing for train. Lower them.")
     return settings
@@ -50,7 +50,8 @@ def shape_labels(
     `earlier` and `names` are the settings and the classes of the data set that is appended to.
     """
     rules = _rules(listing, settings, earlier, set(names.in_use))
-    fates: dict[str, str | int] = dict.fromkeys(rules["unlabelled"], ABSENT) | dict.fromkeys(rules["junk"], JUNK)
+    fates: dict[str, str | int] = dict.fromkeys(rules["unlabelled"], ABSENT)
+    fates |= dict.fromkeys(rules["junk"], JUNK)
     fates |= {old: fates.get(new, new) for old, new in rules["merge"].items()}
     listing = _with_fates(listing, fates)
     if settings.min_class_size:

@@ -64,6 +64,7 @@ class _Balance:
 
     def __init__(self, members: np.ndarray, strata: np.ndarray, count: float) -> None:
         self._members = members
+        self._sizes = np.bincount(members)
         self._strata = strata
         self._wanted = np.bincount(strata) * count / len(strata)
         self._weights = 1 / (self._wanted + 1)
@@ -78,9 +79,10 @@ class _Balance:
         is_chosen = self._first_draw(candidates)
         missing = self._wanted - np.bincount(self._strata[is_chosen[self._members]], minlength=len(self._wanted))
         total = float(missing.sum())
+        searched = self._worth_searching(candidates).tolist()
         for _ in range(_MOST_PASSES):
             before = is_chosen.copy()
-            for group in candidates[:_MOST_SEARCHED].tolist():
+            for group in searched:
                 cells = slice(self._starts[group], self._starts[group + 1])
                 columns = self._columns[cells]
                 added = -self._counts[cells] if is_chosen[group] else self._counts[cells]
@@ -94,12 +96,18 @@ class _Balance:
                 break
         return float(self._weights @ missing**2 + self._total_weight * total**2), is_chosen
 
+    def _worth_searching(self, candidates: np.ndarray) -> np.ndarray:
+        """Return the largest groups, which upset the counts most, and as many others to even them out."""
+        largest = np.argsort(-self._sizes[candidates], kind="stable")[: _MOST_SEARCHED // 2]
+        others = np.setdiff1d(np.arange(len(candidates)), largest)[: _MOST_SEARCHED // 2]
+        return candidates[np.union1d(largest, others)]
+
     def _first_draw(self, candidates: np.ndarray) -> np.ndarray:
-        """Draw systematically, each group at the rate that its first stratum needs."""
-        is_chosen = np.zeros(len(self._starts) - 1, bool)
+        """Draw systematically, by stratum. A group's chance is the mean of the rates that its samples' strata need."""
         available = np.bincount(self._strata[np.isin(self._members, candidates)], minlength=len(self._wanted))
-        firsts = self._columns[self._starts[candidates]]
-        order = np.argsort(firsts, kind="stable")
-        rates = np.minimum(self._wanted / np.maximum(available, 1), 1)[firsts[order]]
-        is_chosen[candidates[order]] = np.diff(rates.cumsum().round(), prepend=0) > 0
+        rates = np.minimum(self._wanted / np.maximum(available, 1), 1)
+        chances = np.bincount(self._members, rates[self._strata]) / self._sizes
+        ordered = candidates[np.argsort(self._columns[self._starts[candidates]], kind="stable")]
+        is_chosen = np.zeros(len(self._sizes), bool)
+        is_chosen[ordered] = np.diff(chances[ordered].cumsum().round(), prepend=0) > 0
         return is_chosen

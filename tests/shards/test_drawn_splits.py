@@ -190,3 +190,12 @@ def test_a_balanced_draw_reaches_its_size_where_each_group_is_one_class():
     groups = np.arange(5000) // 100
     drawn = draw_balanced(groups, groups // 5, 400, np.ones(5000, bool), 0)
     assert len(drawn) == len(set(drawn // 5)) == 4
+
+
+def test_a_balanced_draw_holds_among_more_groups_than_it_searches():
+    rng = np.random.default_rng(0)
+    groups = senders(100_000)
+    classes = np.where(groups == groups[0], 0, rng.integers(100, size=len(groups)))  # the big sender has one class
+    is_drawn = np.isin(groups, draw_balanced(groups, classes, 10_000, np.ones(len(groups), bool), 0))
+    assert is_drawn.sum() == pytest.approx(10_000, rel=0.05)
+    assert np.bincount(classes[is_drawn])[1:] == pytest.approx(np.bincount(classes)[1:] / 10, rel=0.3)

@@ -4,6 +4,8 @@ import shlex
 import shutil
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from helpers import contents, jpeg, write_files
 from hypothesis import given
@@ -18,6 +20,7 @@ from fastnoisy.shards.class_names import ClassChanges, parse_merges
 from fastnoisy.shards.dataset import Dataset
 from fastnoisy.shards.format import ABSENT, JUNK
 from fastnoisy.shards.oracle import oracle_labels
+from fastnoisy.storage.files import file_entry, write_json
 from fastnoisy.training.splits import choose_splits
 
 LABELS = ["cat"] * 8 + ["dog"] * 8 + ["puppy"] * 4 + ["other"] * 3 + ["not sure"] * 2 + [""] * 2 + ["zebra"]
@@ -206,6 +209,19 @@ def test_decisions_move_samples_between_the_states_and_follow_later_merges(pets)
     first = dataset.keys().index("000.jpg")
     assert [label for label, _ in dataset.labelling.past_decisions(np.array([first]))[first]] == [4, JUNK]
     assert dataset.classes[dataset.source_labels().given[dataset.keys().index("003.jpg")]] == "cat"
+
+
+def test_a_version_of_format_2_keeps_the_class_that_it_emptied(pets):
+    before = Dataset(pets)
+    decisions = {"id": [before.keys().index(key) for key in ("027.jpg", "000.jpg")], "label": [4, None]}
+    pq.write_table(pa.table(decisions), pets / "old.parquet")
+    entry = file_entry("old.parquet", pets / "old.parquet")
+    version = {"version": 1, "parent": 0, "time": "2026-01-01T00:00:00+00:00", "file": entry}
+    write_json(pets / versions.HISTORY, {"current": 1, "versions": [version]})
+    assert Dataset(pets).classes == before.classes
+    assert states(pets)[::27] == ["dropped", "puppy"]
+    assert classes(pets, merge=["puppy=dog"])["classes"] == ["cat", "dog", "not sure", "other"]
+    assert states(pets)[::27] == ["dropped", "dog"]
 
 
 def test_an_append_follows_the_label_version_and_moves_no_class_number(pets, tmp_path):
