@@ -53,14 +53,18 @@ SETS = {
         "lists in RAW, and its image tars in RAW/images. They need not be unpacked.",
     ),
     "webvision": PublicSet(
-        by_hand="WebVision (Li et al. 2017) has terms to accept. Unpack its info, google, flickr and "
-        "val_images_256 folders into RAW."
+        by_hand="WebVision (Li et al. 2017) has terms to accept. Unpack its info folder, its training images and its "
+        "val images into RAW. Version 2.0 also needs val_filelist.txt there."
     ),
     "food101n": PublicSet(
         flags=_PHOTOS, by_hand="Food-101N (Lee et al. 2018) has terms to accept. RAW is its Food-101N_release folder."
     ),
     "animal10n": PublicSet(
         by_hand="ANIMAL-10N (Song et al. 2019) is given out on request. RAW holds its training and testing folders."
+    ),
+    "tiny-imagenet": PublicSet(
+        by_hand="Tiny ImageNet (Stanford's CS231n) is under ImageNet's terms. Put tiny-imagenet-200.zip in RAW. "
+        "It need not be unpacked."
     ),
     "mini-imagenet": _CONTROLLED,
     "stanford-cars": _CONTROLLED,

@@ -6,64 +6,34 @@ import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from typing import Any, TextIO
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.parquet as pq
 
 from fastnoisy.errors import FastnoisyError
 from fastnoisy.storage.files import local_copy
+from fastnoisy.storage.parquet_reading import PARQUET_ENDINGS, open_parquet, parquet_text
+from fastnoisy.storage.text_table import (
+    TEXT,
+    NoKeyColumnError,
+    NotATableError,
+    TextTable,
+    cell_text,
+    column_name,
+    not_one_value,
+    text_array,
+)
 from fastnoisy.storage.urls import Place
 
 MAX_LINES_ABOVE_HEADER = 50
 MAX_COLUMNS = 10_000
-PARQUET_ENDINGS = (".parquet", ".pq")
-TEXT = pa.large_string()
 _DELIMITERS = ",;\t|"
 _BATCH_CELLS = 100_000
 """Cells are held as Python strings, at ten times their size, only until there are this many."""
 _END = "\uffff"
 """A line that is put after a CSV's last. It ends up inside a cell if a quote is left open. No text has it."""
-
-
-class NoKeyColumnError(FastnoisyError):
-    """The file has none of the columns by which a table is known. `start` is its first line, or its names."""
-
-    def __init__(self, message: str, start: str = "") -> None:
-        super().__init__(message)
-        self.start = start
-
-
-@dataclass
-class TextTable:
-    """A table's cells as trimmed strings, with null for an empty one. Columns go by their `column_name`."""
-
-    lines: np.ndarray
-    """Each row's line number."""
-    columns: dict[str, pa.ChunkedArray] = field(default_factory=dict)
-    spellings: dict[str, str] = field(default_factory=dict)
-    faults: dict[str, str] = field(default_factory=dict)
-    """Why a column cannot serve as paths or labels. That matters only if it is asked for."""
-    class_lists: dict[str, list[str]] = field(default_factory=dict)
-    """The classes of Hugging Face's ClassLabel columns, whose cells hold the names in place of the numbers."""
-
-    def add(self, source: Place, spelling: str, cells: pa.ChunkedArray) -> None:
-        name = column_name(spelling)
-        if name in self.columns:
-            self.faults[name] = f"{source} has two columns called {name!r}. Rename one of them."
-        elif name:
-            trimmed = pc.utf8_trim_whitespace(cells)
-            self.columns[name] = pc.if_else(pc.equal(trimmed, ""), None, trimmed)
-            self.spellings[name] = spelling.strip()
-
-    def column(self, name: str) -> pa.ChunkedArray:
-        """Return the cells with "" for an empty one. A column that the table lacks is empty."""
-        if name in self.faults:
-            raise FastnoisyError(self.faults[name])
-        return self.columns.get(name, pa.chunked_array([pa.nulls(len(self.lines), TEXT)])).fill_null("")
 
 
 def read_table(source: Place, keys: Sequence[str]) -> TextTable:
@@ -75,8 +45,8 @@ def read_table(source: Place, keys: Sequence[str]) -> TextTable:
     else:
         table = _json(source) if name.endswith((".jsonl", ".ndjson", ".json")) else _csv(source, keys)
     if table.columns.keys().isdisjoint(keys):
-        names = ", ".join(list(table.columns)[:12]) or "nothing"
-        raise NoKeyColumnError(f"{source} has no `{keys[0]}` column, only {names}.", names)
+        names = ", ".join(list(table.columns)[:12])
+        raise NoKeyColumnError(f"{source} has no `{keys[0]}` column, only {names or 'nothing'}.", names)
     return table
 
 
@@ -96,33 +66,11 @@ def open_text(path: Place) -> Iterator[TextIO]:
         with local_copy(path) as local, local.open(encoding="utf-8-sig", newline="") as file:
             yield file
     except UnicodeDecodeError:
-        raise FastnoisyError(f"{path} is not UTF-8 text. Save it as UTF-8 (in a spreadsheet: CSV UTF-8).") from None
-
-
-def column_name(cell: str) -> str:
-    return re.sub(r"[\s_-]+", "_", cell.strip().casefold())
-
-
-def cell_text(value: Any, where: str) -> str:
-    """Return a JSON value as a CSV would hold it."""
-    if isinstance(value, list | dict):
-        raise FastnoisyError(_not_one_value(where, f"{value!r:.60}"))
-    return "" if value is None or value != value else str(value).strip()  # NaN is pandas' empty cell
-
-
-def text_array(cells: Sequence[str | None]) -> pa.Array:
-    try:
-        return pa.array(cells, TEXT)
-    except UnicodeEncodeError:  # JSON can spell half of a surrogate pair, and UTF-8 cannot
-        return pa.array([cell and cell.encode(errors="backslashreplace") for cell in cells], TEXT)
+        raise NotATableError(f"{path} is not UTF-8 text. Save it as UTF-8 (in a spreadsheet: CSV UTF-8).") from None
 
 
 def json_object(text: str | bytes, where: str) -> dict[str, Any]:
     return _as_object(_parse_json(text, where), where)
-
-
-def _not_one_value(where: str, found: str) -> str:
-    return f"{where}: expected text or a number, found {found}. A sample has one label."
 
 
 def _from_rows(source: Place, header: list[str], rows: Iterator[tuple[int, list[str]]]) -> TextTable:
@@ -214,8 +162,14 @@ def _as_object(value: Any, where: str) -> dict[str, Any]:
 
 def _json_objects(source: Place, file: TextIO) -> Iterator[tuple[int, dict[str, Any]]]:
     """Yield the objects of JSON Lines with their lines, or those of an array with their positions."""
-    is_array = file.read(4096).lstrip().startswith("[")
+    start = file.read(4096).lstrip()
     file.seek(0)
+    is_array = start.startswith("[")
+    if source.name.casefold().endswith(".json") and not is_array and not re.match(r"{.*}\s*\n\s*{", start):
+        raise NotATableError(
+            f"{source} is no list of JSON objects. If it is COCO's, its boxes give an image no one class. "
+            "Write a table with the columns path and label."
+        )
     if is_array:
         for number, value in enumerate(_parse_json(file.read(), str(source)), 1):
             yield number, _as_object(value, f"{source}, item {number}")
@@ -233,7 +187,7 @@ def _json(source: Place) -> TextTable:
         if not isinstance(value, list | dict):
             return cell_text(value, "")
         if name not in faults:
-            faults[name] = _not_one_value(f"{source}, line {line}", f"{value!r:.60}")
+            faults[name] = not_one_value(f"{source}, line {line}", f"{value!r:.60}")
         return ""
 
     with open_text(source) as file:
@@ -244,49 +198,3 @@ def _json(source: Place) -> TextTable:
         table = _from_rows(source, header, rows)
     table.faults |= {column_name(name): fault for name, fault in faults.items()}
     return table
-
-
-@contextmanager
-def open_parquet(source: Place) -> Iterator[pq.ParquetFile]:
-    """Open it for reading a page at a time. By default pyarrow loads whole row groups, of any size."""
-    with local_copy(source) as local:
-        try:
-            with pq.ParquetFile(local, buffer_size=2**20, pre_buffer=False) as file:
-                yield file
-        except (pa.ArrowException, OSError) as error:
-            if isinstance(error, OSError) and error.errno is not None:  # pyarrow's own have no number
-                raise
-            raise FastnoisyError(f"{source} is not a whole Parquet file: {error}") from None
-
-
-def parquet_text(source: Place, file: pq.ParquetFile) -> TextTable:
-    """Read the columns of text and numbers. Lists and bytes, which may be huge, are left unread."""
-    table = TextTable(np.arange(1, file.metadata.num_rows + 1))
-    class_lists = _class_lists(file.schema_arrow)
-    for column in file.schema_arrow:
-        name = column_name(column.name)
-        if pa.types.is_nested(column.type) or "binary" in str(column.type) or "extension" in str(column.type):
-            table.add(source, column.name, pa.chunked_array([pa.nulls(len(table.lines), TEXT)]))
-            table.faults[name] = _not_one_value(f"{source}, column {column.name}", str(column.type))
-            continue
-        cells = file.read([column.name], use_threads=False).column(0)
-        if column.name in class_lists and pa.types.is_integer(cells.type):
-            table.class_lists[name] = class_lists[column.name]
-            if (pc.max(cells).as_py() or 0) >= len(table.class_lists[name]):
-                raise FastnoisyError(f"{source}: the column {column.name} has numbers past its list of class names.")
-            cells = text_array(table.class_lists[name]).take(pc.if_else(pc.less(cells, 0), None, cells))
-        elif pa.types.is_floating(cells.type):
-            cells = pc.if_else(pc.is_nan(cells), None, cells)
-        elif pa.types.is_boolean(cells.type):
-            cells = pc.if_else(cells, "True", "False")
-        table.add(source, column.name, cells.cast(TEXT))
-    return table
-
-
-def _class_lists(schema: pa.Schema) -> dict[str, list[str]]:
-    """Return the class names that Hugging Face's `datasets` keeps in the schema, by column."""
-    try:
-        features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
-        return {name: list(map(str, kind["names"])) for name, kind in features.items() if "names" in kind}
-    except (TypeError, KeyError, ValueError, AttributeError):
-        return {}

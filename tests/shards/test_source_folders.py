@@ -44,7 +44,11 @@ READ = {
     ),
     "splits in classes": ("cat/train/1.jpg dog/test/2.jpg", {}, "cat/train/1.jpg train cat, dog/test/2.jpg test dog"),
     "unlabelled": (f"{PETS} unlabeled/3.jpg", {}, f"{READ_PETS}, unlabeled/3.jpg train -"),
-    "numbered classes": (BATCHES, {}, "00000/1.jpg train 00000, 00001/2.jpg train 00001"),
+    "numbered classes": (
+        BATCHES,
+        {"names.csv": "number,name\n1,cat\n2,dog"},
+        "00000/1.jpg train 00000, 00001/2.jpg train 00001",
+    ),
     "img2dataset": (BATCHES, sidecars("label") | {"00000_stats.json": "{}"}, READ_BATCHES),
     "a scraper's notes": (PETS, {"cat/1.jpg.json": '{"likes": 1}', "dog/2.jpg.json": "{}"}, READ_PETS),
     "metadata": (
@@ -100,6 +104,7 @@ REFUSED = {
     "img2dataset's field": (BATCHES, sidecars("kind"), "--label-column; they have: kind, url"),
     "captions": (BATCHES, {"metadata.csv": "file_name,text\n00000/1.jpg,a cat"}, "--label-column folder"),
     "two labellings": (PETS, {"labels.csv": "path,label\ncat/1.jpg,dog"}, "'cat' by its folder and 'dog' by .*labels"),
+    "a list above numbers": (BATCHES, {"all.txt": "00000/1.jpg cat"}, r"may be batches, since all\.txt"),
     "two tables": (PETS, {"a.csv": "path,label\ncat/1.jpg,x", "b.csv": "path,label\ncat/1.jpg,y"}, "a.csv, b.csv"),
     "two levels": ("colour/cat/1.jpg colour/dog/1.jpg grey/cat/1.jpg", {}, "--label-column subfolder"),
     "batches": ("batch_1/1.jpg batch_2/2.jpg", {}, "look like batches"),

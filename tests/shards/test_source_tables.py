@@ -61,6 +61,9 @@ def test_a_json_array_beside_the_images_folder(tmp_path):
         ("image,label\nhttp://example.org/c.jpg,cat", "img2dataset"),
         ("id,kind,shop\nb,cat,x", "kind, shop.*--label-column"),
         ("id,cat,dog,shop\nb,1,0,x", "--label-column cat,dog"),
+        ("id,has_cat,is_dark\nb,0,0", "--label-column"),
+        ("id,cat,dog\nb,1,0\nc,0,1\nd,#REF!,1", "line 4: the one-hot column 'cat'"),
+        ("id,label\nb,dog\nc,dog.", "differ only in"),
         ("id,cat,dog\nb,1,1", "line 2 has several labels"),
         ("id,label\nb,\"['cat', 'dog']\"", "line 2.*A sample has one label"),
         ('id,label,note\nb,cat,"open\nb2,dog,', "line 2.*Close its quote"),
@@ -78,6 +81,10 @@ def test_unclear_tables_get_the_remedy(tmp_path, text, message):
 def test_unsupported_files_get_their_own_remedy(tmp_path, name, remedy):
     with pytest.raises(FastnoisyError, match=remedy):
         read(tmp_path, b"\xff\xfe", name=name)
+
+
+def test_a_binary_label_beside_a_flag_is_not_one_hot(tmp_path):
+    assert read(tmp_path, "id,target,is_dark\na,1,0\nb,0,1").classes == ["0", "1"]
 
 
 def test_a_missing_image_is_not_taken_from_another_folder(tmp_path):

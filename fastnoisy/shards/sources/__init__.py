@@ -33,7 +33,7 @@ from fastnoisy.shards.sources.origins import Files
 from fastnoisy.shards.sources.own_folders import is_own_folder
 from fastnoisy.shards.sources.unsupported import why_unread
 from fastnoisy.shards.sources.walking import find_files
-from fastnoisy.storage.table_reading import PARQUET_ENDINGS
+from fastnoisy.storage.parquet_reading import PARQUET_ENDINGS
 from fastnoisy.storage.urls import Place, locate
 
 MAX_TARS = 1_000_000

@@ -68,7 +68,7 @@ class Listing:
     extras: pa.Table | None = None
     """The source's other columns, as strings, with a row for each key. An empty cell is null.
 
-    The names are spelt as in the source. Compare them through `table_reading.column_name`.
+    The names are spelt as in the source. Compare them through `text_table.column_name`.
     """
     layout: str = ""
     """What was read, as a phrase such as "class folders in train/ and val/"."""

@@ -13,7 +13,8 @@ from fastnoisy.shards.sources.names import IMAGE_EXTENSIONS, IMAGE_FOLDERS, spli
 from fastnoisy.shards.sources.origins import NOWHERE, Files
 from fastnoisy.shards.sources.spool import Spool
 from fastnoisy.shards.sources.table import Part, combine, stated_splits
-from fastnoisy.storage.table_reading import TEXT, column_name, open_parquet, parquet_text
+from fastnoisy.storage.parquet_reading import open_parquet, parquet_text
+from fastnoisy.storage.text_table import TEXT, column_name
 from fastnoisy.storage.urls import Place
 
 _BATCH_BYTES = 4 * 2**20

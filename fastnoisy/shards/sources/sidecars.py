@@ -16,7 +16,9 @@ from fastnoisy.shards.sources.markers import find_markers, without_markers
 from fastnoisy.shards.sources.names import IMAGE_EXTENSIONS, extension_of, split_folders
 from fastnoisy.shards.sources.origins import NOWHERE, Files
 from fastnoisy.shards.sources.table_labels import label_fields, refuse_ambiguous
-from fastnoisy.storage.table_reading import cell_text, column_name, json_object, open_parquet, text_array
+from fastnoisy.storage.parquet_reading import open_parquet
+from fastnoisy.storage.table_reading import json_object
+from fastnoisy.storage.text_table import cell_text, column_name, text_array
 from fastnoisy.storage.urls import Place, concurrently
 
 T = TypeVar("T")

@@ -20,9 +20,10 @@ from fastnoisy.shards.sources.names import ARCHIVE_ENDINGS, IMAGE_EXTENSIONS, ex
 from fastnoisy.shards.sources.origins import NOWHERE, Files
 from fastnoisy.shards.sources.table_labels import read_labels, read_splits, refuse_ambiguous
 from fastnoisy.shards.sources.table_paths import locate_images
-from fastnoisy.shards.sources.unsupported import DOWNLOAD_FIRST, WRITE_A_TABLE
+from fastnoisy.shards.sources.unsupported import DOWNLOAD_FIRST
 from fastnoisy.shards.sources.walking import images_near, search_images, unnamed
-from fastnoisy.storage.table_reading import TEXT, NoKeyColumnError, TextTable, column_name, read_table
+from fastnoisy.storage.table_reading import read_table
+from fastnoisy.storage.text_table import TEXT, NoKeyColumnError, TextTable, column_name
 from fastnoisy.storage.urls import Place, concurrently, locate
 
 __all__ = ["Part", "combine", "open_part", "read", "refuse_ambiguous"]
@@ -112,6 +113,8 @@ def open_part(source: Place, columns: Columns, root: Place, base: str, images: C
         table = read_table(source, names)
     except NoKeyColumnError as error:
         raise NoKeyColumnError(f"{error} {_path_remedy(error.start)}") from None
+    if {"annotations", "data"} <= table.faults.keys():
+        raise FastnoisyError(f"{source} is Label Studio's full export. Export the project as CSV or JSON-MIN.")
     name = next(name for name in names if name in table.columns)
     cells = table.column(name).to_pylist()
     del table.columns[name]
@@ -148,9 +151,7 @@ def _path_remedy(start: str) -> str:
         return f"It seems to list web addresses. {DOWNLOAD_FIRST}"
     if any(extension_of(cell) in IMAGE_EXTENSIONS for cell in cells):
         return "It seems to have no header. Put the line path,label at its top, with commas between its cells."
-    if {"annotations", "categories"} <= set(cells):
-        return f"It seems to be COCO's, whose boxes give an image no one class. {WRITE_A_TABLE}"
-    return f"It starts with: {start:.200}. Name the column of paths or ids with --path-column."
+    return "Name the column of paths or ids with --path-column." if start else "It is empty."
 
 
 def combine(source: Place, root: Place, parts: list[Part], columns: Columns) -> Draft:

@@ -14,7 +14,7 @@ from fastnoisy.errors import FastnoisyError, unknown
 from fastnoisy.shards.sources.listing import Columns, class_name, split_of
 from fastnoisy.shards.sources.markers import DOUBTFUL_NAMES, find_markers
 from fastnoisy.shards.sources.names import SPLIT_NAMES
-from fastnoisy.storage.table_reading import TextTable, column_name
+from fastnoisy.storage.text_table import TextTable, column_name
 from fastnoisy.storage.urls import Place
 
 T = TypeVar("T")
@@ -28,10 +28,14 @@ _SPLIT_COLUMNS = ("set", "subset", "data_set", "dataset", "partition")
 _ROW_NUMBERS = ("id", "index", "unnamed:_0", "_index_level_0_")
 _NOT_ONE_CLASS = ("text", "caption", "prompt", "description", "url", "labels", "tags")
 _HOT, _COLD = ("1", "1.0", "True", "TRUE", "true"), ("0", "0.0", "False", "FALSE", "false", "")
+_MOST = 0.6
+"""The share of rows that shows what a column is, even in a short table with a slip or two."""
 _FEW_ROWS = 100
 """In a longer table, a column whose cells mostly differ holds no classes."""
 _MOST_MULTI_LABEL = 0.05
 """The share of one-hot rows that may be slips. With more, the table is of another task."""
+_FULL_WIDTH = {code + 0xFEE0: code for code in range(0x21, 0x7F)}
+"""The wide forms of ASCII, which East Asian keyboards type."""
 _LIST = re.compile(r"""\[\s*(['"].*['"]|[\d.]+([, ]+[\d.]+)+)\s*\]|\{\s*['"].*\}""")
 
 
@@ -123,13 +127,15 @@ def _given_columns(source: Place, table: TextTable, columns: Columns, is_one_hot
         return [given] if given in table.columns else [column_name(name) for name in columns.given.split(",")]
     others = [name for name in table.columns if name not in (verified, oracle, *_ROW_NUMBERS)]
     flags = [name for name in others if name not in table.faults and _is_binary(table.column(name))]
-    if flags == others and (len(flags) > 1 or is_one_hot):
+    if is_one_hot and flags == others:
         return flags
     if given in others:
         return [given]
     usual = [name for name in others if name in table.class_lists] or [n for n in others if n in _LABEL_COLUMNS]
     if len(usual) == 1:
         return usual
+    if len(flags) > 1 and flags == others and _most_rows_are_hot(table, flags):
+        return flags
     if not usual and (not others or verified in table.columns):
         return []
     if len(others) == 1 and others[0] not in _NOT_ONE_CLASS:
@@ -144,8 +150,16 @@ def _given_columns(source: Place, table: TextTable, columns: Columns, is_one_hot
 
 
 def _is_binary(cells: pa.ChunkedArray) -> bool:
-    values = set(cells.unique().to_pylist())
-    return values != {""} and values <= {*_HOT, *_COLD}
+    """A few other cells are slips, which are reported with their lines."""
+    return pc.is_in(cells, pa.array([*_HOT, *_COLD])).to_numpy().sum() >= _MOST * len(cells)
+
+
+def _most_rows_are_hot(table: TextTable, names: list[str]) -> bool:
+    """Otherwise the columns are flags, such as is_blurry, of which one may be the label."""
+    is_hot = np.zeros(len(table.lines), bool)
+    for name in names:
+        is_hot |= pc.is_in(table.column(name), pa.array(_HOT)).to_numpy()
+    return is_hot.sum() >= _MOST * len(is_hot)
 
 
 def _from_one_hot(table: TextTable, names: list[str], where: Where) -> tuple[pa.ChunkedArray, list[int]]:
@@ -170,16 +184,22 @@ def _from_one_hot(table: TextTable, names: list[str], where: Where) -> tuple[pa.
     return pa.chunked_array([classes.take(np.where(counts == 1, chosen, 0))]), several
 
 
+def _without_slips(name: str) -> str:
+    narrow = name if name.isascii() else name.translate(_FULL_WIDTH)
+    return narrow.casefold().removesuffix(".") if len(narrow) > 2 else narrow.casefold()
+
+
 def refuse_ambiguous(source: Place, first_use: dict[str, str], given_names: set[str | None]) -> None:
     """Refuse class names that are probably slips. `first_use` says where each was first seen."""
     spellings: dict[str, str] = {}
     for name, where in first_use.items():
         if any(unicodedata.category(character) in ("Cc", "Cs") for character in name):
             raise FastnoisyError(f"{source}, {where}: the label {name!r} has a control character. Remove it.")
-        if (other := spellings.setdefault(name.casefold(), name)) != name:
+        if (other := spellings.setdefault(_without_slips(name), name)) != name:
             raise FastnoisyError(
                 f"{source} has the labels {other!r} ({first_use[other]}) and {name!r} ({where}), which differ "
-                "only in letter case. Spell one class one way, and give different classes different names."
+                "only in letter case, width or a full stop. Spell one class one way, and give different classes "
+                "different names."
             )
         if name.casefold() in DOUBTFUL_NAMES and name not in given_names:
             raise FastnoisyError(

@@ -4,11 +4,12 @@ Where two of them give different labels, the user is asked.
 """
 
 import posixpath
-from collections.abc import Iterable
+import re
 from typing import NamedTuple
 
 from fastnoisy.console import say
 from fastnoisy.errors import FastnoisyError
+from fastnoisy.shards.format import MAX_CLASSES
 from fastnoisy.shards.sources import folders, sidecars, table
 from fastnoisy.shards.sources.listing import Columns, Draft, Listing
 from fastnoisy.shards.sources.markers import UNLABELLED_NAMES, without_markers
@@ -25,7 +26,8 @@ from fastnoisy.shards.sources.origins import Files
 from fastnoisy.shards.sources.table_labels import NoLabelColumnError, label_fields
 from fastnoisy.shards.sources.unsupported import remedy_for
 from fastnoisy.shards.sources.walking import unnamed
-from fastnoisy.storage.table_reading import NoKeyColumnError
+from fastnoisy.storage.table_reading import open_text
+from fastnoisy.storage.text_table import NotATableError
 from fastnoisy.storage.urls import Place
 
 _DECLARED_TABLES = ("metadata.csv", "metadata.jsonl", "metadata.parquet", table.ROBOFLOW_TABLE)
@@ -38,6 +40,7 @@ _MOST_TABLES = 20
 MOST_PREVIEWS = 10
 """Loose images that a wrapper folder may have beside it."""
 _TRIED_SIDECARS = 20
+_PEEK_CHARACTERS = 2**16
 
 
 class Tree(NamedTuple):
@@ -123,10 +126,12 @@ def _open_tables(tree: Tree, columns: Columns, wrapper: str | None) -> list[tabl
         try:
             part = table.open_part(tree.root / path, columns, root, base or posixpath.dirname(path), images)
         except FastnoisyError as error:
-            is_foreign = isinstance(error, NoKeyColumnError) or "UTF-8" in str(error) or "Parquet" in str(error)
-            if declared or not is_foreign:
+            if declared:
                 raise
-            continue
+            by_folders = _labelled_folders(tree)
+            if isinstance(error, NotATableError) or (by_folders and not _are_numbered(by_folders)):
+                continue  # it is named as not read
+            raise FastnoisyError(f"{error} {folders.IF_CLASSES}" if by_folders else error) from None
         if part.is_found and part.keys and _OUR_COLUMNS.isdisjoint(part.table.columns):
             parts[path] = part
     if declared or len(parts) <= 1:
@@ -148,7 +153,7 @@ def _from_tables(tree: Tree, parts: list[table.Part], columns: Columns) -> Listi
     try:
         draft = table.combine(parts[0].source if len(parts) == 1 else tree.root, root, parts, columns)
     except NoLabelColumnError as error:
-        if by_folders and not is_declared and not _are_numbered(row.given for row in by_folders.rows):
+        if by_folders and not is_declared and not _are_numbered(by_folders):
             return None
         raise FastnoisyError(f"{error} {folders.IF_CLASSES}") from None
     if by_folders and not draft.has_labels and not is_declared:
@@ -177,9 +182,9 @@ def _labelled_folders(tree: Tree) -> Draft | None:
     return draft if len({row.given for row in draft.rows} - {None}) > 1 else None
 
 
-def _are_numbered(names: Iterable[str | None]) -> bool:
+def _are_numbered(draft: Draft) -> bool:
     """Folders with numbers in their names may be batches as well as classes."""
-    return all(any(map(str.isdecimal, name)) for name in set(names) if name)
+    return all(any(map(str.isdecimal, name)) for name in {row.given for row in draft.rows} if name)
 
 
 def _refuse_disagreement(tree: Tree, draft: Draft, by_folders: Draft, file: object, remedy: str) -> None:
@@ -200,7 +205,7 @@ def _add_untouched(tree: Tree, draft: Draft, by_folders: Draft | None) -> None:
     held = {row.split for row in draft.rows}
     if untouched := {top for top, split in tops.items() if top not in touched and split not in held}:
         rest = folders.read(tree.root, [path for path in tree.images if path.partition("/")[0] in untouched])
-        if rest.has_labels and not by_folders and _are_numbered(row.given for row in rest.rows):
+        if rest.has_labels and not by_folders and _are_numbered(rest):
             return  # they may be batches, and are reported as unlisted
         draft.rows += rest.rows
         draft.layout += f"; {rest.layout}"
@@ -211,7 +216,7 @@ def _from_sidecars(tree: Tree, columns: Columns, workers: int) -> Listing | None
         return None
     (tried,) = sidecars.scan_files(tree.root, samples[:: len(samples) // _TRIED_SIDECARS + 1], columns)
     by_folders = _labelled_folders(tree)
-    if by_folders and _are_numbered(row.given for row in by_folders.rows):
+    if by_folders and _are_numbered(by_folders):
         by_folders = None
     if by_folders and not any(columns.labels) and tried.fields.isdisjoint(["cls", *label_fields(columns)]):
         return None
@@ -243,6 +248,12 @@ def _from_folders(tree: Tree, columns: Columns, level: str | None) -> Listing:
         raise FastnoisyError(f"{tree.root} has no class folders with images in them. {remedy}")
     if level is None and len(classes) == 1 and label_files and not classes & set(columns.earlier_classes):
         raise FastnoisyError(f"{tree.root} has only one class folder, {classes.pop()!r}. {folders.IF_CLASSES} {remedy}")
+    lists = (path for path in label_files[:_MOST_TABLES] if path.count("/") == 0 and _lists_images(tree, path))
+    if level is None and _are_numbered(draft) and (listing := next(lists, None)):
+        raise FastnoisyError(
+            f"The numbered folders of {tree.root} may be batches, since {listing} lists their images. "
+            f"{folders.IF_CLASSES} If it has the labels, name it: fastnoisy shard {tree.root / listing} DATA"
+        )
     flat = {row.split for row in draft.rows} - {row.split for row in draft.rows if row.given}
     if level is None and (unread := [path for path in label_files if split_in(path) in flat]):
         raise FastnoisyError(
@@ -252,6 +263,18 @@ def _from_folders(tree: Tree, columns: Columns, level: str | None) -> Listing:
         )
     name_unread(label_files)
     return draft.build(Files(tree.root), unnamed((path for path in tree.images if "/" not in path), ()))
+
+
+def _lists_images(tree: Tree, path: str) -> bool:
+    """Say whether the start of a file has an image's name. A short stem, such as 1, could be a class's number."""
+    try:
+        with open_text(tree.root / path) as file:
+            words = set(re.split(r"""[\s,;|:"'/\\]+""", file.read(_PEEK_CHARACTERS)))
+    except NotATableError:
+        return False
+    names = (image.rpartition("/")[2] for image in tree.images)
+    long_words = {word for word in words if len(word) > len(str(MAX_CLASSES))}
+    return any(name in words or name.rpartition(".")[0] in long_words for name in names)
 
 
 def name_unread(paths: list[str]) -> None:

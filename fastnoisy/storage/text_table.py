@@ -1,0 +1,78 @@
+"""A user's table as columns of text, whatever file it came from."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from fastnoisy.errors import FastnoisyError
+from fastnoisy.storage.urls import Place
+
+TEXT = pa.large_string()
+
+
+class NotATableError(FastnoisyError):
+    """The file is no table at all, as against a table with a faulty row."""
+
+
+class NoKeyColumnError(NotATableError):
+    """The file has none of the columns by which a table is known. `start` is its first line, or its names."""
+
+    def __init__(self, message: str, start: str = "") -> None:
+        super().__init__(message)
+        self.start = start
+
+
+@dataclass
+class TextTable:
+    """A table's cells as trimmed strings, with null for an empty one. Columns go by their `column_name`."""
+
+    lines: np.ndarray
+    """Each row's line number."""
+    columns: dict[str, pa.ChunkedArray] = field(default_factory=dict)
+    spellings: dict[str, str] = field(default_factory=dict)
+    faults: dict[str, str] = field(default_factory=dict)
+    """Why a column cannot serve as paths or labels. That matters only if it is asked for."""
+    class_lists: dict[str, list[str]] = field(default_factory=dict)
+    """The classes of Hugging Face's ClassLabel columns, whose cells hold the names in place of the numbers."""
+
+    def add(self, source: Place, spelling: str, cells: pa.ChunkedArray) -> None:
+        name = column_name(spelling)
+        if name in self.columns:
+            self.faults[name] = f"{source} has two columns called {name!r}. Rename one of them."
+        elif name:
+            trimmed = pc.utf8_trim_whitespace(cells)
+            self.columns[name] = pc.if_else(pc.equal(trimmed, ""), None, trimmed)
+            self.spellings[name] = spelling.strip()
+
+    def column(self, name: str) -> pa.ChunkedArray:
+        """Return the cells with "" for an empty one. A column that the table lacks is empty."""
+        if name in self.faults:
+            raise FastnoisyError(self.faults[name])
+        return self.columns.get(name, pa.chunked_array([pa.nulls(len(self.lines), TEXT)])).fill_null("")
+
+
+def column_name(cell: str) -> str:
+    return re.sub(r"[\s_-]+", "_", cell.strip().casefold())
+
+
+def cell_text(value: Any, where: str) -> str:
+    """Return a JSON value as a CSV would hold it."""
+    if isinstance(value, list | dict):
+        raise FastnoisyError(not_one_value(where, f"{value!r:.60}"))
+    return "" if value is None or value != value else str(value).strip()  # NaN is pandas' empty cell
+
+
+def text_array(cells: Sequence[str | None]) -> pa.Array:
+    try:
+        return pa.array(cells, TEXT)
+    except UnicodeEncodeError:  # JSON can spell half of a surrogate pair, and UTF-8 cannot
+        return pa.array([cell and cell.encode(errors="backslashreplace") for cell in cells], TEXT)
+
+
+def not_one_value(where: str, found: str) -> str:
+    return f"{where}: expected text or a number, found {found}. A sample has one label."
