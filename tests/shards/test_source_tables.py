@@ -83,8 +83,9 @@ def test_unsupported_files_get_their_own_remedy(tmp_path, name, remedy):
         read(tmp_path, b"\xff\xfe", name=name)
 
 
-def test_a_binary_label_beside_a_flag_is_not_one_hot(tmp_path):
-    assert read(tmp_path, "id,target,is_dark\na,1,0\nb,0,1").classes == ["0", "1"]
+@pytest.mark.parametrize("label", ["label", "target", "true_label"])
+def test_a_binary_label_beside_flags_is_not_one_hot(tmp_path, label):
+    assert read(tmp_path, f"id,{label},is_dark,is_light\na,1,0,1\nb,0,1,0").classes == ["0", "1"]
 
 
 def test_a_missing_image_is_not_taken_from_another_folder(tmp_path):

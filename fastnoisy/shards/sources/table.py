@@ -18,15 +18,13 @@ from fastnoisy.shards.sources.listing import Columns, Draft, Listing, Row, first
 from fastnoisy.shards.sources.markers import without_markers
 from fastnoisy.shards.sources.names import ARCHIVE_ENDINGS, IMAGE_EXTENSIONS, extension_of, split_folders, split_in
 from fastnoisy.shards.sources.origins import NOWHERE, Files
-from fastnoisy.shards.sources.table_labels import read_labels, read_splits, refuse_ambiguous
+from fastnoisy.shards.sources.table_labels import read_labels, read_splits
 from fastnoisy.shards.sources.table_paths import locate_images
 from fastnoisy.shards.sources.unsupported import DOWNLOAD_FIRST
 from fastnoisy.shards.sources.walking import images_near, search_images, unnamed
 from fastnoisy.storage.table_reading import read_table
 from fastnoisy.storage.text_table import TEXT, NoKeyColumnError, TextTable, column_name
 from fastnoisy.storage.urls import Place, concurrently, locate
-
-__all__ = ["Part", "combine", "open_part", "read", "refuse_ambiguous"]
 
 PATH_COLUMNS = (
     *("path", "filepath", "file_path", "image_path", "img_path", "filepaths"),

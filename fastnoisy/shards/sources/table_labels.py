@@ -132,11 +132,16 @@ def _given_columns(source: Place, table: TextTable, columns: Columns, is_one_hot
     if given in others:
         return [given]
     usual = [name for name in others if name in table.class_lists] or [n for n in others if n in _LABEL_COLUMNS]
+    if verified in table.columns:  # a given label is optional then, and `category` may be a coarser one
+        truths = set(table.column(verified).unique().to_pylist()) - {""}
+        usual = [name for name in usual if not truths or truths & set(table.column(name).unique().to_pylist())]
+        if not usual:
+            return []
     if len(usual) == 1:
         return usual
     if len(flags) > 1 and flags == others and _most_rows_are_hot(table, flags):
         return flags
-    if not usual and (not others or verified in table.columns):
+    if not others:
         return []
     if len(others) == 1 and others[0] not in _NOT_ONE_CLASS:
         distinct = len(table.column(others[0]).unique())
