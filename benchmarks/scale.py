@@ -155,7 +155,9 @@ def write_index(folder: Path, rows: int = 10 * MILLION) -> None:
     shards = [folder / f"train-{number:06d}.tar" for number in range(rows // 1000)]
     listed = [file_entry(path.name, path) for path in shards if path.touch() is None]
     manifest = {"format": FORMAT, "format_version": FORMAT_VERSION, "classes": list(map(str, range(1000)))}
-    write_json(folder / MANIFEST, manifest | {"index": file_entry(INDEX, folder / INDEX), "shards": listed})
+    write_json(
+        folder / MANIFEST, manifest | {"settings": {}, "index": file_entry(INDEX, folder / INDEX), "shards": listed}
+    )
 
 
 def open_index(folder: str, order: str) -> None:
