@@ -18,11 +18,10 @@ from fastnoisy.shards.class_names import (
 )
 from fastnoisy.shards.format import ABSENT, JUNK, renumbering
 from fastnoisy.shards.sources.listing import Listing
+from fastnoisy.shards.sources.markers import DOUBTFUL_NAMES, find_markers
 from fastnoisy.storage.table_reading import column_name
 
 _REMEMBERED = ("group_column", "val_fraction", "test_fraction", "min_class_size")
-_NO_LABEL = "-1"
-"""The sources read it as no label by themselves, so it is in no listing."""
 _SHOWN = 5
 
 
@@ -66,7 +65,8 @@ def _rules(listing: Listing, settings: ShardSettings, earlier: dict[str, Any], c
     labels = dict.fromkeys([*listing.classes, *remembered, *sorted(classes)])
     merges = parse_merges(settings.merge, labels)
     junk = [spelt(name, labels) for name in settings.junk]
-    unlabelled = [spelt(name, labels) for name in settings.unlabelled if name in labels or name not in ("", _NO_LABEL)]
+    unlabelled = [spelt(name, labels) for name in settings.unlabelled]
+    unlabelled = [name for name in unlabelled if name in labels or not _is_marker(name)]
     named = {"--merge": list(merges), "--junk": junk, "--unlabelled": unlabelled}
     refuse_contradictions(named)
     for flag, names in named.items():
@@ -88,6 +88,11 @@ def _rules(listing: Listing, settings: ShardSettings, earlier: dict[str, Any], c
         "junk": sorted(set(earlier.get("junk", ())) - lapsed | set(junk)),
         "unlabelled": sorted(set(earlier.get("unlabelled", ())) - lapsed | set(unlabelled)),
     }
+
+
+def _is_marker(name: str) -> bool:
+    """Whether a source may have read the label as none by itself, so that it is in no listing."""
+    return not name or name.casefold() in DOUBTFUL_NAMES or bool(find_markers([name]))
 
 
 def _with_fates(listing: Listing, fates: dict[str, str | int]) -> Listing:

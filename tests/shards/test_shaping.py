@@ -73,7 +73,12 @@ def pets(original, tmp_path):
 
 
 def test_shard_shapes_the_labels_and_an_append_remembers_how(source, tmp_path, capsys):
-    shape = {"unlabelled": ["not sure", "-1"], "junk": ["other"], "merge": {"puppy": "dog"}, "min_class_size": 2}
+    shape = {
+        "unlabelled": ["not sure", "-1", "?", "NA", ""],
+        "junk": ["other"],
+        "merge": {"puppy": "dog"},
+        "min_class_size": 2,
+    }
     report = fastnoisy.shard(source, tmp_path / "data", **shape)
     assert states(tmp_path / "data") == ["cat"] * 8 + ["dog"] * 12 + ["junk"] * 3 + ["unlabelled"] * 4 + ["junk"]
     assert report["splits"]["train"] == {
