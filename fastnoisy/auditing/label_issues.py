@@ -44,7 +44,7 @@ def find_label_issues(
     given = np.full(len(has_label), ABSENT)
     given[has_label] = numbers
     copies = _copies(matrix) if probabilities is None else np.arange(len(given))
-    known = Labels(given, np.full_like(given, ABSENT), read_groups=lambda: copies)
+    known = Labels(given, np.full_like(given, ABSENT), unlabelled=~has_label, read_copies=lambda: copies)
 
     def parts(ids: np.ndarray) -> Iterable[tuple[np.ndarray, torch.Tensor]]:
         for part in np.array_split(ids, len(ids) // _ROWS_AT_A_TIME + 1):
@@ -156,7 +156,7 @@ def _column_names(used: np.ndarray, columns: int) -> np.ndarray:
         return used
     if used[-1] >= columns:
         raise FastnoisyError(
-            f"probabilities has {columns} columns, so the labels must be from 0 to {columns - 1}, but one is {used[-1]}."
+            f"probabilities has {columns} columns, so labels must be from 0 to {columns - 1}, but one is {used[-1]}."
         )
     return np.arange(columns)
 

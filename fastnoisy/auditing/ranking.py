@@ -47,9 +47,7 @@ class Ranking:
 
 def ids_to_fit(labels: Labels) -> np.ndarray:
     """Return the samples whose features `rank_labels` may ask for."""
-    return np.flatnonzero(
-        (labels.best() != ABSENT) | getattr(labels, "unlabelled", False) | getattr(labels, "junk", False)
-    )
+    return np.flatnonzero((labels.best() != ABSENT) | labels.unlabelled | labels.junk)
 
 
 def rank_labels(parts: Parts, labels: Labels, classes: int, seed: int = 0) -> Ranking:
@@ -80,7 +78,7 @@ def rank_probabilities(probabilities: np.ndarray, ids: np.ndarray, labels: Label
 
 def _rank(posterior: Callable[[Samples], Beliefs], parts: Parts, labels: Labels, classes: int) -> Ranking:
     """A reviewed sample's label is settled, so it counts as noise that was there, but is no suspect any more."""
-    ids = np.flatnonzero((labels.given != ABSENT) | getattr(labels, "unlabelled", False))
+    ids = np.flatnonzero((labels.given != ABSENT) | labels.unlabelled)
     joint = np.zeros((classes, classes), np.float32)
     summaries = []
     for part, features in parts(ids):

@@ -2,18 +2,23 @@
 
 Start at `model`, which runs these steps:
 
-    folds        which samples are fitted, and which head may judge each
-    heads        P(true | image), from linear heads on the features
-    confusion    T[true, given], and Bayes' rule with it
-    calibration  EM for the heads' temperature and T
+    folds        which samples are fitted, and the fold of each
+    space        features -> centred, normalised points
+    selection    which rounds are run, and which is kept
+      rounds       one round of self-training:
+        targets      a class and a weight for each sample
+        evidence     out-of-fold scores, from `heads` and `neighbours`
+        calibration  EM for P(true | image) and, with `confusion`, for T[true, given]
+      junk         the first suspects of being in no class
     trust        how much a given label counts against the image
+
+`probabilities` runs the calibration on a user's own classifier, and `linear_head` fits one head to a posterior.
 """
 
 from fastnoisy.posterior.beliefs import Beliefs
 from fastnoisy.posterior.folds import Samples, choose_fitted
 from fastnoisy.posterior.linear_head import fit_linear_head
-from fastnoisy.posterior.model import MAX_CLASSES, LabelModel, fit_label_model
-from fastnoisy.posterior.pooling import PooledModel, fit_pooled
+from fastnoisy.posterior.model import MAX_CLASSES, LabelModel, PooledModel, fit_label_model, fit_pooled
 from fastnoisy.posterior.probabilities import fit_probability_model
 
 __all__ = [

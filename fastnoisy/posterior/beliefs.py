@@ -10,8 +10,20 @@ _ROUNDING = 1e-6
 """What a row of float32 probabilities may lack of 1 by rounding alone."""
 
 
+def sum_by(index: torch.Tensor, values: torch.Tensor, count: int) -> torch.Tensor:
+    """Return the rows of `values` added up by `index`, with the operation that is deterministic on their device."""
+    totals = values.new_zeros(count, *values.shape[1:])
+    if values.device.type == "cpu":
+        return totals.index_add_(0, index, values)
+    return totals.index_put_((index,), values, accumulate=True)
+
+
 class Beliefs(NamedTuple):
-    """A probability, or a logit, for each of a sample's candidate classes. Both tensors are (sample, candidate)."""
+    """A probability, or a logit, for each of a sample's candidate classes. Both tensors are (sample, candidate).
+
+    Inside this package, the last candidate is junk, under the number after the last class. What the package returns
+    has no such column, and a row sums to 1 less the probability of junk.
+    """
 
     classes: torch.Tensor
     values: torch.Tensor
@@ -25,6 +37,9 @@ class Beliefs(NamedTuple):
 
     def rows(self, chosen: torch.Tensor) -> "Beliefs":
         return Beliefs(self.classes[chosen], self.values[chosen])
+
+    def without_junk(self) -> "Beliefs":
+        return Beliefs(self.classes[:, :-1], self.values[:, :-1])
 
     def softmax(self) -> "Beliefs":
         return self.with_values(self.values.softmax(1))
@@ -51,10 +66,10 @@ class Beliefs(NamedTuple):
 
     def totals(self, count: int) -> torch.Tensor:
         """Return the values added up by class."""
-        return self.values.new_zeros(count).index_add_(0, self.classes.flatten(), self.values.flatten())
+        return sum_by(self.classes.flatten(), self.values.flatten(), count)
 
     def joint(self, labels: torch.Tensor, count: int) -> torch.Tensor:
         """Return the values added up by [class, label]. Samples with no label are left out."""
         cells = self.classes * count + labels.clamp(min=0)[:, None]
         values = self.values * (labels != ABSENT)[:, None]
-        return values.new_zeros(count**2).index_add_(0, cells.flatten(), values.flatten()).view(count, count)
+        return sum_by(cells.flatten(), values.flatten(), count**2).view(count, count)

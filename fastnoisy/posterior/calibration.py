@@ -1,7 +1,8 @@
-"""EM for the likelihood of the labels: it turns the heads' scores into probabilities, and finds T.
+"""EM for the likelihood of the labels: it turns the experts' scores into probabilities, and finds T.
 
-The true class is the hidden variable. The E-step is Bayes' rule. The M-step updates T, one gain for all scores (an
-inverse temperature), and a shift for each class.
+The true class is the hidden variable. The E-step is Bayes' rule. The M-step updates T, a gain for each expert (an
+inverse temperature), and a shift for each class. The scores are out of fold, so an expert gets a gain only as far as
+it predicts labels that it has not seen.
 """
 
 from typing import NamedTuple
@@ -9,88 +10,133 @@ from typing import NamedTuple
 import torch
 
 from fastnoisy.posterior.beliefs import Beliefs
-from fastnoisy.posterior.confusion import apply_labels, estimate_confusion, first_confusion
+from fastnoisy.posterior.confusion import Labeller, estimate_confusion, first_labeller
+from fastnoisy.posterior.evidence import Evidence
 from fastnoisy.posterior.folds import Samples
-from fastnoisy.posterior.heads import Heads
 from fastnoisy.shards.format import ABSENT
 
 _EM_STEPS = 15
-"""Enough for the gain to settle from a start that is ten times off."""
+"""Enough for the gains to settle from a start that is ten times off."""
 _ANCHOR_WEIGHT = 3.0
 """How many samples one that was verified at random counts for in T. Its count is exact, and theirs are estimates."""
-_FIRST_SPREAD = 2.0
-"""The standard deviation of a sample's logits when EM starts: confident, but not saturated."""
-_HIGHEST_FIRST_GAIN = 10.0
-"""Scores that hardly differ carry nothing, and must not be blown up."""
-_GAIN_STEP_LIMITS = (0.5, 1.5)
-"""The factors by which one step may change the gain. Newton's method overshoots where the softmax saturates."""
+_LEAST_SPREAD = 0.2
+"""Scores that differ by less carry nothing, and must not be blown up."""
+_LONGEST_STEP = 1.0
+"""The most by which one step may change the spread of the logits. Newton's method overshoots a saturated softmax."""
+_DAMPING = 1.0
+"""Added to the curvature, which is singular when two experts say the same."""
+_RULED_OUT = -1e4
+"""The shift of a class that no sample has as its target. Its probability is 0, and stays so."""
+
+
+class Start(NamedTuple):
+    """Where EM starts. It matters: sure experts with noisy labels fit much like unsure ones with clean labels."""
+
+    spread: float
+    """The standard deviation of a sample's logits."""
+    noise_rate: float
+    steps_before_noise: int
+    """Steps that fit only the gains and the shifts, and leave T as it starts."""
+
+
+BOLD = Start(spread=3.0, noise_rate=0.2, steps_before_noise=0)
+"""The experts are taken to be sure, and what disagrees with them is noise."""
+CAUTIOUS = Start(spread=2.0, noise_rate=0.02, steps_before_noise=5)
+"""The labels are taken to be right, and noise is only what no doubt of the experts can explain."""
 
 
 class Scaling(NamedTuple):
-    """Logits are scores x gain + the class's shift."""
+    """A logit is the sum over the experts of gain x score, plus the class's shift."""
 
-    gain: torch.Tensor
+    gains: torch.Tensor
     shift: torch.Tensor
 
-    def logits(self, scores: Beliefs) -> Beliefs:
-        return scores.with_values(scores.values * self.gain + self.shift[scores.classes])
+    def logits(self, evidence: Evidence) -> Beliefs:
+        return Beliefs(evidence.classes, evidence.scores @ self.gains + self.shift[evidence.classes])
 
-    def heads(self, heads: Heads) -> Heads:
-        return Heads(heads.weight * self.gain, heads.bias * self.gain + self.shift)
+    def balanced(self) -> "Scaling":
+        """Return this scaling with the same shift for all possible classes. Junk keeps its own."""
+        is_class = self.shift > _RULED_OUT / 2
+        is_class[-1] = False
+        mean = (self.shift * is_class).sum() / is_class.sum().clamp(min=1)
+        return Scaling(self.gains, torch.where(is_class, mean, self.shift))
 
 
 class Calibration(NamedTuple):
     scaling: Scaling
-    confusion: torch.Tensor
-    from_image: Beliefs
-    """P(true | image) in the last E-step."""
+    labeller: Labeller
+    logits: Beliefs
+    """Of P(true | image)."""
     posterior: Beliefs
-    """P(true | image, labels) in the last E-step."""
+    """P(true | image, labels)."""
 
 
-def calibrate(scores: Beliefs, samples: Samples, classes: int) -> Calibration:
-    """Run EM on out-of-fold scores.
+def calibrate(
+    evidence: Evidence, samples: Samples, is_possible: torch.Tensor, coupling: float, start: Start
+) -> Calibration:
+    """Run EM. `is_possible` says for each class, and then for junk, whether the experts know it.
 
     Reviewed samples were picked for what their features and given labels showed. EM is unbiased under that as long as
     they count once, like the samples that were not picked. So only the other verified samples anchor T.
     """
-    is_anchor = (samples.verified != ABSENT) & (samples.reviewed == 0)
-    weights = torch.where(is_anchor, _ANCHOR_WEIGHT, 1.0)[:, None]
-    scaling = Scaling(_first_gain(scores), scores.values.new_zeros(classes))
-    confusion = first_confusion(classes, scores.values.device)
-    for _ in range(_EM_STEPS):
-        logits = scaling.logits(scores)
+    classes = len(is_possible) - 1
+    known = samples.known(classes)
+    weights = torch.where(samples.is_anchor(), _ANCHOR_WEIGHT, 1.0)[:, None]
+    unit = spreads(evidence)
+    scaling = Scaling(start.spread / unit / len(unit), torch.where(is_possible, 0.0, _RULED_OUT))
+    labeller = first_labeller(samples.given, classes, start.noise_rate)
+    for step in range(start.steps_before_noise + _EM_STEPS):
+        logits = scaling.logits(evidence)
         from_image = logits.softmax()
-        posterior = apply_labels(logits, samples.given, confusion, trust=1).settled(samples.verified)
+        posterior = labeller.posterior(logits, samples.given).settled(known)
 
-        del confusion  # frees its memory for the next one
-        weighted = posterior.with_values(posterior.values * weights)
-        confusion = estimate_confusion(weighted, from_image, samples.given, classes)
-        scaling = Scaling(
-            next_gain(scaling.gain, scores, from_image, posterior), next_shift(scaling.shift, from_image, posterior)
-        )
-    return Calibration(scaling, confusion, from_image, posterior)
-
-
-def _first_gain(scores: Beliefs) -> torch.Tensor:
-    spread = scores.values.std(1, correction=0).mean().clamp(min=1e-6)
-    return (_FIRST_SPREAD / spread).clamp(max=_HIGHEST_FIRST_GAIN)
+        if step >= start.steps_before_noise:
+            weighted = posterior.with_values(posterior.values * weights)
+            confusion = estimate_confusion(weighted, from_image, samples.given, classes, coupling)
+            labeller = labeller._replace(confusion=confusion)
+        gains = next_gains(scaling.gains, unit, evidence, from_image, posterior)
+        scaling = Scaling(gains, next_shift(scaling.shift, from_image, posterior))
+    logits = scaling.logits(evidence)
+    return Calibration(scaling, labeller, logits, labeller.posterior(logits, samples.given).settled(known))
 
 
-def next_gain(gain: torch.Tensor, scores: Beliefs, from_image: Beliefs, posterior: Beliefs) -> torch.Tensor:
+def explained(calibration: Calibration, samples: Samples) -> torch.Tensor:
+    """Return log P(given | image) - log P(given): how much better than chance each image predicts its given label."""
+    logits = calibration.logits
+    likelihood = calibration.labeller.log_likelihood(logits.classes, samples.given)
+    gain = (logits.values.log_softmax(1) + likelihood).logsumexp(1) - likelihood[:, -1]
+    return gain * (samples.given != ABSENT)
+
+
+def spreads(evidence: Evidence) -> torch.Tensor:
+    """Return, for each expert, the usual standard deviation of a sample's scores over the classes."""
+    scores = evidence.scores[:, :-1]
+    deviations = scores - scores.mean(1, keepdim=True)
+    return deviations.square().mean((0, 1)).sqrt().clamp(min=_LEAST_SPREAD)
+
+
+def next_gains(
+    gains: torch.Tensor, unit: torch.Tensor, evidence: Evidence, from_image: Beliefs, posterior: Beliefs
+) -> torch.Tensor:
     """Take one step of Newton's method on the expected log-likelihood, the sum of posterior x log(from_image).
 
-    Its slope in the gain is the mean score under the posterior less that under `from_image`. Its curvature is minus
-    the variance of the scores under `from_image`.
+    Its slope in a gain is the expert's mean score under the posterior less that under `from_image`. Its curvature is
+    minus the covariance of the experts' scores under `from_image`. Scores are measured in `unit`, their spreads.
     """
-    slope = ((posterior.values - from_image.values) * scores.values).sum()
-    mean = (from_image.values * scores.values).sum(1, keepdim=True)
-    variance = (from_image.values * (scores.values - mean).square()).sum()
-    lowest, highest = _GAIN_STEP_LIMITS
-    return (gain + slope / (variance + 1e-6)).clamp(gain * lowest, gain * highest)
+    means = from_image.values[:, None] @ evidence.scores
+    deviations = ((evidence.scores - means) / unit).flatten(0, 1)
+    slope = posterior.values.flatten() @ deviations
+    curvature = (deviations.T * from_image.values.flatten()) @ deviations
+
+    is_free = (gains > 0) | (slope > 0)  # no gain goes below 0
+    curvature = curvature * torch.outer(is_free, is_free)
+    curvature.diagonal().add_(_DAMPING)
+    step = torch.linalg.solve(curvature, slope * is_free)
+    step /= (step.abs().sum() / _LONGEST_STEP).clamp(min=1)
+    return (gains + step / unit).clamp(min=0)
 
 
 def next_shift(shift: torch.Tensor, from_image: Beliefs, posterior: Beliefs) -> torch.Tensor:
     """Move each class's predicted size to its size under the posterior. One imagined sample keeps the ratio finite."""
-    classes = len(shift)
-    return shift + ((posterior.totals(classes) + 1) / (from_image.totals(classes) + 1)).log()
+    count = len(shift)
+    return shift + ((posterior.totals(count) + 1) / (from_image.totals(count) + 1)).log()

@@ -1,4 +1,4 @@
-"""Which samples the model is fitted on, and the fold of each. Copies share a fold, so none vouches for another."""
+"""Which samples the model is fitted on, and the fold of each. A group shares a fold: none vouches for another."""
 
 from typing import NamedTuple
 
@@ -25,6 +25,8 @@ class Samples(NamedTuple):
     given: torch.Tensor
     verified: torch.Tensor
     reviewed: torch.Tensor
+    junk: torch.Tensor
+    """1 where a sample is known to be in no class."""
 
     @classmethod
     def of(cls, features: torch.Tensor, ids: np.ndarray, labels: Labels) -> "Samples":
@@ -33,6 +35,7 @@ class Samples(NamedTuple):
             labels.given[ids],
             labels.verified[ids],
             labels.reviewed[ids],
+            labels.junk[ids],
         )
         return cls(features, *(torch.from_numpy(column).to(features.device, torch.long) for column in columns))
 
@@ -40,19 +43,33 @@ class Samples(NamedTuple):
         """Return the verified label where there is one, and otherwise the given label."""
         return torch.where(self.verified != ABSENT, self.verified, self.given)
 
+    def known(self, classes: int) -> torch.Tensor:
+        """Return the verified labels, with the number after the last class for known junk."""
+        return torch.where(self.junk == 1, classes, self.verified)
+
+    def is_anchor(self) -> torch.Tensor:
+        """Return which samples came with a verified label. Reviewed ones were picked, and are no fair sample."""
+        return (self.verified != ABSENT) & (self.reviewed == 0)
+
 
 def choose_fitted(ids: np.ndarray, labels: Labels, classes: int, seed: int) -> np.ndarray:
-    """Return the sorted ids to fit on: a uniform sample of large data, and verified ones up to half as many again."""
+    """Return the sorted ids to fit on.
+
+    Of large data, they are a uniform sample of those with a label, filled up with unlabelled ones. Verified samples and
+    known junk are added, up to half as many again.
+    """
     count = max(_FITTED, _FITTED_FOR_EACH_CLASS * classes)
     shuffled = _shuffle_without_repeats(ids, labels, seed)
-    drawn, others = np.split(shuffled, [count])
-    anchors = others[labels.without_reviewed().verified[others] != ABSENT]
-    return np.sort(np.concatenate([drawn, anchors[: count // 2]]))
+    labelled_first = shuffled[np.argsort(labels.unlabelled[shuffled], kind="stable")]
+    drawn, others = np.split(labelled_first, [count])
+    is_known = (labels.without_reviewed().verified != ABSENT) | labels.junk
+    return np.sort(np.concatenate([drawn, others[is_known[others]][: count // 2]]))
 
 
 def _shuffle_without_repeats(ids: np.ndarray, labels: Labels, seed: int) -> np.ndarray:
     """Copies with the same labels are one piece of evidence, so one of them stands for all."""
-    columns = labels.verified[ids], labels.given[ids], sides.lots(labels.groups[ids], seed, "posterior")
+    lots = sides.lots(labels.copies[ids], seed, "posterior")
+    columns = labels.junk[ids], labels.verified[ids], labels.given[ids], lots
     order = np.lexsort(columns)
     is_repeat = np.logical_and.reduce([column[order[1:]] == column[order[:-1]] for column in columns])
     return ids[order[np.insert(~is_repeat, 0, True)]]

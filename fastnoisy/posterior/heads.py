@@ -1,110 +1,86 @@
-"""Linear heads on fixed features, one for each fold. A sample is only ever scored by the head that has not seen it."""
+"""Linear heads, one for each fold. A sample is only ever scored by the head that has not seen its fold.
+
+They are linear discriminants with a shrunk covariance: these have a closed form, and wrong labels hardly turn them.
+"""
 
 from typing import NamedTuple
 
 import torch
 
-from fastnoisy.posterior.beliefs import Beliefs
+from fastnoisy.posterior.beliefs import sum_by
 from fastnoisy.posterior.folds import FOLDS
-from fastnoisy.shards.format import ABSENT
+from fastnoisy.posterior.targets import Targets
 
-CANDIDATES = 32
-"""The classes that are kept for each sample, so that memory does not grow with samples x classes."""
-_MOST_LOGITS = 20_000_000
-"""Logits computed at a time: 80 MB."""
-_SHRINKAGE = 0.2
+_SHRINKAGE = 0.15
 """The least share of a covariance that is replaced by a sphere, since its smallest directions are mostly chance."""
 _LEAST_VARIANCE = 1e-2
-"""Of the features' own, which is 1. It keeps a covariance invertible when all samples of each class are alike."""
-_PRIOR_SAMPLES = 0.1
-"""Imagined samples in each class, so that an empty class has a finite bias."""
-_EMPTY_CLASS = 1e-3
-"""Added to a class's size, so that an empty class has its mean at the centre."""
-_ITERATIONS = 20
-"""Of L-BFGS. The prior makes the problem so well conditioned that more change little."""
+"""Of a point's squared length, which is 1. It keeps a covariance invertible when each class's samples are all alike."""
+_EMPTY_CLASS = 1e-6
+"""Added to a class's weight, so that an empty class has its mean at the centre."""
 
 
 class Heads(NamedTuple):
     weight: torch.Tensor
-    """(fold, class, feature)."""
+    """(fold, class, axis)."""
     bias: torch.Tensor
     """(fold, class)."""
 
-    def scores(self, features: torch.Tensor, folds: torch.Tensor, *musts: torch.Tensor) -> Beliefs:
-        """Return the logits of each sample's likeliest classes, and of those in `musts`, less their largest."""
-        count = self.bias.shape[1]
-        values = features.new_empty(len(features), min(count, CANDIDATES))
-        classes = torch.arange(values.shape[1], device=values.device).repeat(len(values), 1)
-        for fold in range(FOLDS):
-            for rows in (folds == fold).nonzero()[:, 0].split(_MOST_LOGITS // count):
-                logits = torch.addmm(self.bias[fold], features[rows], self.weight[fold].T)
-                if count > CANDIDATES:
-                    classes[rows] = _candidates(logits, [labels[rows] for labels in musts])
-                    logits = logits.gather(1, classes[rows])
-                values[rows] = logits - logits.amax(1, keepdim=True)
-        return Beliefs(classes, values)
+    def logits(self, points: torch.Tensor, fold: int) -> torch.Tensor:
+        return torch.addmm(self.bias[fold], points, self.weight[fold].T)
 
 
-def _candidates(logits: torch.Tensor, musts: list[torch.Tensor]) -> torch.Tensor:
-    ranking = logits.clone()
-    for labels in musts:
-        known = (labels != ABSENT).nonzero()[:, 0]
-        ranking[known, labels[known]] = torch.inf
-    return ranking.topk(CANDIDATES, sorted=False).indices
+def second_moments(points: torch.Tensor, folds: torch.Tensor) -> torch.Tensor:
+    """Return, for each fold, the sum of the other folds' outer products. No label changes it, so rounds share it."""
+    own = torch.stack([points[folds == fold].T @ points[folds == fold] for fold in range(FOLDS)])
+    return _of_other_folds(own)
 
 
-def fit_discriminants(features: torch.Tensor, folds: torch.Tensor, targets: Beliefs, count: int) -> Heads:
-    """Linear discriminant analysis with a shrunk covariance. It has a closed form, and wrong labels hardly turn it."""
-    width = features.shape[1]
-    sizes = features.new_zeros(FOLDS, count)
-    sums = features.new_zeros(FOLDS, count, width)
-    squares = features.new_zeros(FOLDS, width, width)
-    for fold in range(FOLDS):
-        own = features[folds == fold]
-        beliefs = targets.rows(folds == fold)
-        sizes[fold] = beliefs.totals(count)
-        squares[fold] = own.T @ own
-        for classes, values in zip(beliefs.classes.T, beliefs.values.T, strict=True):
-            sums[fold].index_add_(0, classes, own * values[:, None])
+def fit_heads(
+    points: torch.Tensor, folds: torch.Tensor, hidden: int, moments: torch.Tensor, targets: Targets, count: int
+) -> Heads:
+    """Fit `count` classes for each fold, on the other folds. No head sees the `hidden` one, whose targets weigh 0.
 
-    shrinkage = max(_SHRINKAGE, width / (width + len(features)))
-    heads = Heads(torch.empty_like(sums), torch.empty_like(sizes))
-    other_folds = [moment.sum(0) - moment for moment in (sizes, sums, squares)]
-    for fold, (size, total, square) in enumerate(zip(*other_folds, strict=True)):
-        means = total / (size[:, None] + _EMPTY_CLASS)
-        covariance = (square - means.T @ total) / size.sum().clamp(min=1)
-        heads.weight[fold] = torch.linalg.solve(_shrink(covariance, shrinkage), means.T).T
-        heads.bias[fold] = (size + _PRIOR_SAMPLES).log() - (heads.weight[fold] * means).sum(1) / 2
-    return heads
+    The weights of the targets move the classes' means. The covariance counts all samples alike, and the heads share it.
+    """
+    sizes, sums = _class_sums(points, folds, Targets(targets.classes, (targets.weights > 0).float()), count)
+    between_classes = sums[hidden].T @ (sums[hidden] / sizes[hidden].clamp(min=1)[:, None])
+    seen = int((folds != hidden).sum())
+    degrees_of_freedom = max(seen - int((sizes[hidden] > 0).sum()), 1)
+    covariance = (moments[hidden] - between_classes) / degrees_of_freedom
+    precision = torch.linalg.inv(_shrink(covariance, seen))
+
+    weights, sums = _class_sums(points, folds, targets, count)
+    weights += _EMPTY_CLASS
+    means = sums / weights[:, :, None]
+    weight = means @ precision
+
+    # The mean of n samples is off by chance, which adds trace(precision x covariance) / n to every squared distance
+    # from it. Without this correction a small class loses its samples to the large ones, and then vanishes.
+    squares = sum_by(folds * count + targets.classes, targets.weights.square(), FOLDS * count).view(FOLDS, count)
+    by_chance = (precision * covariance).sum() * _of_other_folds(squares) / weights.square()
+    return Heads(weight, (by_chance - (weight * means).sum(2)) / 2)
 
 
-def _shrink(covariance: torch.Tensor, share: float) -> torch.Tensor:
-    """Return the covariance with a share of it replaced by a sphere of the same mean variance."""
+def _class_sums(
+    points: torch.Tensor, folds: torch.Tensor, targets: Targets, count: int
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return the weights (fold, class) and the weighted points (fold, class, axis), added up over the other folds."""
+    cells = folds * count + targets.classes
+    weights = sum_by(cells, targets.weights, FOLDS * count).view(FOLDS, count)
+    sums = sum_by(cells, points * targets.weights[:, None], FOLDS * count).view(FOLDS, count, -1)
+    return _of_other_folds(weights), _of_other_folds(sums)
+
+
+def _of_other_folds(by_fold: torch.Tensor) -> torch.Tensor:
+    """Add up the others. Taking a fold from the total would leave rounding errors where the others have nothing."""
+    others = 1 - torch.eye(FOLDS, device=by_fold.device)
+    return torch.tensordot(others, by_fold, dims=1)
+
+
+def _shrink(covariance: torch.Tensor, samples: int) -> torch.Tensor:
+    """Replace a share of the covariance by a sphere of the same variance: the fewer the samples, the greater."""
+    width = len(covariance)
+    share = max(_SHRINKAGE, width / (width + samples))
     shrunk = (1 - share) * covariance
-    variance = shrunk.trace() / len(shrunk) / (1 - share)
-    shrunk.diagonal().add_(share * variance.clamp(min=_LEAST_VARIANCE))
+    shrunk.diagonal().add_(share * covariance.trace().clamp(min=_LEAST_VARIANCE) / width)
     return shrunk
-
-
-def fit_softmax(features: torch.Tensor, folds: torch.Tensor, targets: Beliefs, count: int) -> Heads:
-    """Logistic regression under a Gaussian prior. All folds share each matrix product."""
-    samples = len(features)
-    wanted = targets.dense(count)[:, None]
-    is_seen = folds[:, None] != torch.arange(FOLDS, device=folds.device)
-    shares = is_seen[:, :, None] / samples
-    weight = features.new_zeros(FOLDS * count, features.shape[1])
-    bias = (wanted.mean(0) + _PRIOR_SAMPLES / samples).log().repeat(FOLDS, 1)
-    decay = samples**-0.5
-
-    def objective() -> torch.Tensor:
-        """Return the loss, and set its gradients: that of a logit is the probability less the target."""
-        log_p = torch.addmm(bias.flatten(), features, weight.T).view(samples, FOLDS, count).log_softmax(2)
-        loss = decay * weight.square().sum() - ((log_p * wanted).sum(2, keepdim=True) * shares).sum()
-        errors = log_p.exp_().sub_(wanted).mul_(shares)
-        weight.grad = torch.addmm(weight, errors.flatten(1).T, features, beta=2 * decay)
-        bias.grad = errors.sum(0)
-        return loss
-
-    optimizer = torch.optim.LBFGS([weight, bias], max_iter=_ITERATIONS, history_size=10, line_search_fn="strong_wolfe")
-    optimizer.step(objective)
-    return Heads(weight.detach().view(FOLDS, count, -1), bias.detach())

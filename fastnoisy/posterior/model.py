@@ -3,22 +3,24 @@
 P(true | image, given)  is proportional to  P(true | image) T[true, given] ^ trust
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 
-from fastnoisy.posterior.beliefs import Beliefs
-from fastnoisy.posterior.calibration import calibrate
-from fastnoisy.posterior.confusion import apply_labels
+from fastnoisy.posterior.beliefs import Beliefs, sum_by
+from fastnoisy.posterior.calibration import Calibration, Scaling
+from fastnoisy.posterior.confusion import Labeller
+from fastnoisy.posterior.evidence import Evidence, Experts, Placed
 from fastnoisy.posterior.folds import Samples
-from fastnoisy.posterior.heads import Heads, fit_discriminants, fit_softmax
+from fastnoisy.posterior.neighbours import Voters, choose_voters
+from fastnoisy.posterior.selection import self_train
+from fastnoisy.posterior.space import Space, fit_space
 from fastnoisy.posterior.trust import fit_trust
 from fastnoisy.shards.format import ABSENT
 
 MAX_CLASSES = 10_000
 """T is dense: 400 MB at this size."""
-_MOST_FOR_SOFTMAX = 10_000_000
-"""Samples x classes. Past it, logistic regression takes too long, and the second head is a discriminant too."""
 _FEWEST_TO_JUDGE = 3
 """With fewer samples in a class, the head that judges one of them has seen one other at most."""
 _RARE_LABEL_SHARE = 0.9
@@ -26,21 +28,26 @@ _RARE_LABEL_SHARE = 0.9
 
 
 @dataclass(frozen=True)
-class LabelModel:
-    heads: Heads
-    """Calibrated, and on the features as they come."""
-    confusion: torch.Tensor
+class BayesRule:
+    """From the experts' evidence and a sample's labels to its posterior."""
+
+    scaling: Scaling
+    labeller: Labeller
     trust: torch.Tensor
     is_rare: torch.Tensor
     """The given classes with too few samples for a head to confirm or doubt one of them."""
 
-    def tensors(self) -> list[torch.Tensor]:
-        return [*self.heads, self.confusion, self.trust]
+    @classmethod
+    def of(cls, calibration: Calibration, samples: Samples, coupling: float) -> "BayesRule":
+        labels = samples.best()
+        sizes = sum_by(labels.clamp(min=0), (labels != ABSENT).float(), len(calibration.labeller.confusion))
+        trust = fit_trust(calibration, samples, coupling)
+        return cls(calibration.scaling, calibration.labeller, trust, sizes < _FEWEST_TO_JUDGE)
 
-    def posterior(self, samples: Samples) -> Beliefs:
-        logits = self.heads.scores(samples.features.float(), samples.folds, samples.given, samples.verified)
-        beliefs = apply_labels(logits, samples.given, self.confusion, self.trust)
-        return self._keep_rare_labels(beliefs, samples.given).settled(samples.verified)
+    def posterior(self, evidence: Evidence, samples: Samples) -> Beliefs:
+        beliefs = self.labeller.posterior(self.scaling.logits(evidence), samples.given, self.trust)
+        beliefs = self._keep_rare_labels(beliefs, samples.given)
+        return beliefs.settled(samples.known(len(self.is_rare))).without_junk()
 
     def _keep_rare_labels(self, beliefs: Beliefs, given: torch.Tensor) -> Beliefs:
         is_rare = self.is_rare[given] & (given != ABSENT)
@@ -48,36 +55,64 @@ class LabelModel:
         return beliefs.with_values(torch.where(is_rare[:, None], kept, beliefs.values))
 
 
-@torch.no_grad()
+@dataclass(frozen=True)
+class _Model:
+    spaces: list[Space]
+    voters: list[Voters]
+    experts: Experts
+    rule: BayesRule
+    shares: list[float]
+    """Each view's say. They sum to 1."""
+
+    @property
+    def confusion(self) -> torch.Tensor:
+        """T[true, given]."""
+        return self.rule.labeller.confusion
+
+    @property
+    def trust(self) -> torch.Tensor:
+        return self.rule.trust
+
+    def tensors(self) -> list[torch.Tensor]:
+        """Return the calibrated parameters, which ranks that each made the same fit may average in place."""
+        return [*self.rule.scaling, self.confusion, self.trust]
+
+    def _posterior(self, views: Sequence[Samples]) -> Beliefs:
+        placed = []
+        for samples, space, voters in zip(views, self.spaces, self.voters, strict=True):
+            points = space.points(samples.features)
+            placed.append(Placed(points, voters.nearest(points, samples.folds)))
+        return self.rule.posterior(self.experts.evidence(placed, views[0]), views[0])
+
+
+class LabelModel(_Model):
+    def posterior(self, samples: Samples) -> Beliefs:
+        """Return P(true | image, labels). A row sums to 1 less the probability of junk."""
+        return self._posterior([samples])
+
+
+class PooledModel(_Model):
+    def posterior(self, views: Sequence[Samples]) -> Beliefs:
+        """Return P(true | image, labels) from the same samples in each view, in the order of the fit."""
+        return self._posterior(views)
+
+
 def fit_label_model(samples: Samples, classes: int) -> LabelModel:
-    """Fit a head on the labels as they are, and then one on the posterior.
-
-    More rounds would fit the labels better and find wrong ones worse: the head starts to learn the labellers' habits.
-    """
-    features, centre, scale = _standardize(samples.features)
-    targets = Beliefs(samples.best().clamp(min=0)[:, None], (samples.best() != ABSENT).float()[:, None])
-    is_rare = targets.totals(classes) < _FEWEST_TO_JUDGE
-    second_fit = fit_softmax if len(features) * classes <= _MOST_FOR_SOFTMAX else fit_discriminants
-
-    for fit_heads in (fit_discriminants, second_fit):
-        heads = fit_heads(features, samples.folds, targets, classes)
-        scores = heads.scores(features, samples.folds, samples.given, samples.verified)
-        calibration = calibrate(scores, samples, classes)
-        logits = calibration.scaling.logits(scores)
-        trust = fit_trust(logits, samples, calibration)
-        targets = apply_labels(logits, samples.given, calibration.confusion, trust).settled(samples.verified)
-
-    heads = calibration.scaling.heads(heads)
-    weight = heads.weight / scale
-    return LabelModel(Heads(weight, heads.bias - weight @ centre), calibration.confusion, trust, is_rare)
+    return LabelModel(**vars(fit_pooled([samples], classes)))
 
 
-def _standardize(raw: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """Return (raw - centre) / scale, whose mean variance is 1, with the centre and the scale."""
-    features = raw.to(torch.float32, copy=True)
-    centre = features.mean(0)
-    features -= centre
-    variance = torch.linalg.vector_norm(features, dim=1).square().mean() / len(centre)
-    scale = variance.sqrt().clamp(min=1e-6)
-    features /= scale
-    return features, centre, scale
+@torch.no_grad()
+def fit_pooled(views: Sequence[Samples], classes: int) -> PooledModel:
+    """Fit one model on several sets of features of the same samples. Each counts as far as it predicts the labels."""
+    samples = views[0]
+    spaces = []
+    voters = []
+    placed = []
+    for view in views:
+        spaces.append(fit_space(view.features))
+        points = spaces[-1].points(view.features)
+        voters.append(choose_voters(spaces[-1], points, samples.folds))
+        placed.append(Placed(points, voters[-1].nearest(points, samples.folds)))
+    last = self_train(placed, samples, classes)
+    rule = BayesRule.of(last.calibration, samples, last.coupling)
+    return PooledModel(spaces, voters, last.experts, rule, last.shares.tolist())

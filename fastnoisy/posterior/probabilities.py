@@ -1,4 +1,4 @@
-"""The label model for a classifier's out-of-sample probabilities, which take the place of the heads' scores."""
+"""The label model for a classifier's out-of-sample probabilities, which are its one expert."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -6,11 +6,12 @@ from dataclasses import dataclass
 import torch
 
 from fastnoisy.posterior.beliefs import Beliefs
-from fastnoisy.posterior.calibration import Scaling, calibrate
-from fastnoisy.posterior.confusion import apply_labels
+from fastnoisy.posterior.calibration import BOLD, CAUTIOUS, calibrate
+from fastnoisy.posterior.evidence import Evidence, choose_candidates
 from fastnoisy.posterior.folds import Samples
-from fastnoisy.posterior.heads import CANDIDATES, _candidates
-from fastnoisy.posterior.trust import fit_trust
+from fastnoisy.posterior.model import BayesRule
+from fastnoisy.posterior.selection import is_informative
+from fastnoisy.posterior.trust import measure_coupling
 
 _LEAST_PROBABILITY = 1e-6
 """A forest's or a rounded table's 0 means unlikely, not impossible."""
@@ -18,28 +19,32 @@ _LEAST_PROBABILITY = 1e-6
 
 @dataclass(frozen=True)
 class ProbabilityModel:
-    scaling: Scaling
-    confusion: torch.Tensor
-    trust: torch.Tensor
+    rule: BayesRule
 
     def posterior(self, samples: Samples) -> Beliefs:
-        logits = self.scaling.logits(_scores(samples))
-        return apply_labels(logits, samples.given, self.confusion, self.trust).settled(samples.verified)
+        return self.rule.posterior(_evidence(samples), samples)
 
 
 def fit_probability_model(parts: Iterable[Samples], classes: int) -> ProbabilityModel:
-    """The samples come some at a time, with the probabilities as their features."""
-    scored = [(_scores(part), part._replace(features=part.features[:, :0].clone())) for part in parts]
-    scores = Beliefs(*map(torch.cat, zip(*(pair[0] for pair in scored), strict=True)))
-    samples = Samples(*map(torch.cat, zip(*(pair[1] for pair in scored), strict=True)))
-    calibration = calibrate(scores, samples, classes)
-    trust = fit_trust(calibration.scaling.logits(scores), samples, calibration)
-    return ProbabilityModel(calibration.scaling, calibration.confusion, trust)
+    """The samples come some at a time, with the probabilities as their features, of which only candidates are kept."""
+    evidence_parts = []
+    label_parts = []
+    for part in parts:
+        evidence_parts.append(_evidence(part))
+        label_parts.append(part._replace(features=part.features.new_empty(len(part.features), 0)))
+    evidence = Evidence(*map(torch.cat, zip(*evidence_parts, strict=True)))
+    samples = Samples(*map(torch.cat, zip(*label_parts, strict=True)))
+
+    is_possible = torch.arange(classes + 1, device=samples.given.device) < classes  # probabilities cannot show junk
+    coupling = measure_coupling(calibrate(evidence, samples, is_possible, 0, BOLD), samples)
+    calibration = calibrate(evidence, samples, is_possible, coupling, BOLD)
+    if not is_informative(calibration, samples):
+        calibration = calibrate(evidence, samples, is_possible, 0, CAUTIOUS)
+    return ProbabilityModel(BayesRule.of(calibration, samples, coupling))
 
 
-def _scores(samples: Samples) -> Beliefs:
+def _evidence(samples: Samples) -> Evidence:
     logits = samples.features.clamp(min=_LEAST_PROBABILITY).log()
-    if logits.shape[1] <= CANDIDATES:
-        return Beliefs(torch.arange(logits.shape[1]).expand_as(logits), logits)
-    classes = _candidates(logits, [samples.given, samples.verified])
-    return Beliefs(classes, logits.gather(1, classes))
+    candidates = choose_candidates(logits, samples.given, samples.verified)
+    with_junk = torch.nn.functional.pad(logits, (0, 1))
+    return Evidence(candidates, with_junk.gather(1, candidates)[:, :, None])

@@ -1,61 +1,89 @@
-"""The trust: the power to which T is raised in Bayes' rule.
+"""The coupling of the labeller's mistakes with the head's, and the trust: the power of T in Bayes' rule.
 
 A trust of 1 is right for a labeller who errs whatever the image shows. People, and search engines, err on the images
-that the head finds hard too. There a label is weaker evidence than T says, and the trust is lower.
+that the head finds hard too, and in the same direction. There a label is weaker evidence than T says.
 """
 
 import torch
 
-from fastnoisy.posterior.beliefs import Beliefs
 from fastnoisy.posterior.calibration import Calibration
-from fastnoisy.posterior.confusion import apply_labels, mistakes
+from fastnoisy.posterior.confusion import mistakes
 from fastnoisy.posterior.folds import Samples
 from fastnoisy.shards.format import ABSENT
 
-_FULLY_COUPLED_TRUST = 0.45
-"""For a labeller whose mistakes follow the head's exactly. Crowd workers come close to that."""
-_CHOICES = (0.3, 1.0, 15)
-"""The lowest and the highest trust that is tried, and how many: steps of 0.05."""
+_CORRELATIONS = (0.4, 0.7)
+"""Where coupling starts, and where it is full. Mistakes that ignore the image stay below, and people's reach it."""
+_BEYOND_CHANCE = (0.3, 0.7)
+"""The same for the share of the labeller's pattern that is more than chance."""
+_CONFIDENCES = (0.55, 0.75)
+"""The same for the experts' mean confidence. Weak experts err on images that no person finds hard."""
+_ANCHORS_TO_HALVE = 10
+"""Coupling is an assumption in place of verified labels. With this many in each class, half of it is left."""
+_LOWEST_EXPECTED = 0.55
+"""No lower trust is assumed, though verified labels may show one."""
+_DISCOUNT = 1.3
+"""What a fully coupled label's evidence is overrated by, in nats. It was measured on crowd workers' labels."""
+_CHOICES = (0.3, 1.0, 36)
+"""The lowest and the highest trust that is tried, and how many: steps of 0.02."""
 _PRIOR_SPREAD = 0.15
 """The standard deviation of the prior around the expected trust, so that a few verified labels move it little."""
 _LEAST_LIKELIHOOD = 1e-4
 """A verified label may itself be wrong, and one such must not decide the trust."""
 
 
-def fit_trust(logits: Beliefs, samples: Samples, calibration: Calibration) -> torch.Tensor:
+def fit_trust(calibration: Calibration, samples: Samples, coupling: float) -> torch.Tensor:
     """Expect a trust from the coupling, and move it towards the one that best predicts the verified labels."""
-    confusion = calibration.confusion
-    from_image = calibration.from_image
-    by_labeller = mistakes(calibration.posterior, samples.given, len(confusion))
-    by_head = mistakes(from_image, from_image.likeliest(), len(confusion))
-    expected = 1 - (1 - _FULLY_COUPLED_TRUST) * coupling(by_labeller, by_head)
-
-    choices = torch.linspace(*_CHOICES, device=confusion.device)
+    discounted = _DISCOUNT / _label_evidence(calibration, samples).clamp(min=_DISCOUNT)
+    expected = 1 - coupling * discounted.clamp(max=1 - _LOWEST_EXPECTED)
+    choices = torch.linspace(*_CHOICES, device=samples.given.device)
     log_prior = -((choices - expected) / _PRIOR_SPREAD).square() / 2
+
     has_both = (samples.given != ABSENT) & (samples.verified != ABSENT)
-    logits = logits.rows(has_both)
+    logits = calibration.logits.rows(has_both)
     likelihoods = [
-        apply_labels(logits, samples.given[has_both], confusion, trust).of(samples.verified[has_both])
+        calibration.labeller.posterior(logits, samples.given[has_both], trust).of(samples.verified[has_both])
         for trust in choices
     ]
     log_likelihood = torch.stack(likelihoods).clamp(min=_LEAST_LIKELIHOOD).log().sum(1)
     return choices[(log_likelihood + log_prior).argmax()]
 
 
-def coupling(by_labeller: torch.Tensor, by_head: torch.Tensor) -> torch.Tensor:
-    """Return how far, from 0 to 1, two matrices of mistakes have the same pattern.
+def _label_evidence(calibration: Calibration, samples: Samples) -> torch.Tensor:
+    """Return how strongly a wrong label usually speaks for itself against the true class, in nats."""
+    confusion = calibration.labeller.confusion
+    wrong = mistakes(calibration.posterior, samples.given, len(confusion))
+    return (wrong * (confusion.diagonal() / confusion).log()).sum() / wrong.sum().clamp(min=1e-9)
 
-    It is their correlation, times the share of the labeller's pattern that is more than chance. Chance gives counts a
-    variance equal to their mean.
+
+def measure_coupling(calibration: Calibration, samples: Samples) -> float:
+    """Return how far, from 0 to 1, the labeller is taken to err where the experts do.
+
+    It rises with the correlation between the pairs of classes that each confuses, and with the share of the labeller's
+    pattern that is more than chance. Chance gives counts a variance equal to their mean.
     """
-    labeller_scatter = _scatter(by_labeller, by_labeller)
-    head_scatter = _scatter(by_head, by_head)
-    correlation = _scatter(by_labeller, by_head) / (labeller_scatter * head_scatter).clamp(min=1e-12).sqrt()
-    beyond_chance = 1 - by_labeller.sum() / labeller_scatter.clamp(min=1e-9)
-    return correlation.clamp(0, 1) * beyond_chance.clamp(0, 1)
+    classes = len(calibration.labeller.confusion)
+    from_image = calibration.logits.softmax()
+    in_classes = from_image.without_junk()
+    wrong = mistakes(calibration.posterior, samples.given, classes)
+    wrong_count = wrong.sum()
+    by_labeller = _pattern(wrong)
+    by_experts = _pattern(mistakes(from_image, in_classes.likeliest(), classes))
+
+    correlation = torch.cosine_similarity(by_labeller, by_experts, dim=0)
+    beyond_chance = 1 - wrong_count / by_labeller.square().sum().clamp(min=1e-9)
+    confidence = in_classes.values.amax(1).sum() / in_classes.values.sum().clamp(min=1e-9)
+    anchors = (samples.is_anchor() & (samples.given != ABSENT)).sum() / classes
+    coupling = _ramp(correlation, *_CORRELATIONS) * _ramp(beyond_chance, *_BEYOND_CHANCE)
+    coupling *= _ramp(confidence, *_CONFIDENCES)
+    return float(coupling / (1 + anchors / _ANCHORS_TO_HALVE))
 
 
-def _scatter(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
-    """Return the sum of the products of deviations from the mean, over the cells off the diagonal, which is zero."""
-    cells = first.numel() - len(first)
-    return first.flatten() @ second.flatten() - first.sum() * second.sum() / cells
+def _pattern(counts: torch.Tensor) -> torch.Tensor:
+    """Return the counts of mistakes, flat, less what the totals of their rows and columns alone would give."""
+    expected = torch.outer(counts.sum(1), counts.sum(0)).fill_diagonal_(0)
+    expected *= counts.sum() / expected.sum().clamp(min=1e-9)
+    return (counts - expected).flatten()
+
+
+def _ramp(value: torch.Tensor, start: float, full: float) -> torch.Tensor:
+    return ((value - start) / (full - start)).clamp(0, 1)

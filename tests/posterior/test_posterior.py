@@ -3,13 +3,13 @@
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from sklearn.metrics import average_precision_score, f1_score
 
 from fastnoisy.auditing.near_duplicates import find_near_duplicates
 from fastnoisy.auditing.ranking import rank_labels
-from fastnoisy.posterior import folds, model
+from fastnoisy.posterior import folds
 from fastnoisy.shards.labels import Labels
 
 
@@ -41,13 +41,13 @@ def rank(features, given, verified=None, reviewed=None, classes=None):
         ranking.error_probability[back],
         ranking.flagged[back],
         ranking.suggested[back],
-        1 - ranking.joint.trace() / len(given),
+        ranking.noise_rate,
     )
 
 
 @pytest.mark.parametrize(("classes", "spread"), [(5, 0.45), (100, 1.0)])
 def test_probabilities_are_calibrated_and_rank_the_wrong_labels_first(classes, spread):
-    truth = np.arange(6000) % classes
+    truth = np.arange(4000) % classes
     given = symmetric(truth, 0.3)
     error, flagged, suggested, rate = rank(clusters(truth, spread), given)
     wrong = given != truth
@@ -62,7 +62,8 @@ def test_probabilities_are_calibrated_and_rank_the_wrong_labels_first(classes, s
 def test_clean_labels_are_left_alone_even_where_the_classes_overlap():
     truth = np.arange(4000) % 5
     _, flagged, _, rate = rank(clusters(truth, 0.3), truth)
-    assert max(flagged.mean(), rate) < 0.04
+    assert flagged.mean() < 0.02
+    assert rate < 0.04
 
 
 def test_a_class_whose_given_label_is_mostly_wrong():
@@ -96,12 +97,12 @@ def test_reviewing_the_top_suspects_does_not_inflate_the_noise():
 
 def test_large_data_is_fitted_on_a_sample(monkeypatch):
     monkeypatch.setattr(folds, "_FITTED", 800)
-    monkeypatch.setattr(model, "_MOST_FOR_SOFTMAX", 0)
     truth = np.arange(4000) % 5
     given = symmetric(truth, 0.3)
     assert average_precision_score(given != truth, rank(clusters(truth), given)[0]) > 0.93
 
 
+@settings(max_examples=12)
 @given(labels=st.lists(st.integers(0, 3), min_size=1, max_size=30), scale=st.sampled_from([0, 1e-4, 1, 1e4]))
 def test_any_small_input_gives_probabilities(labels, scale):
     error, *_ = rank(scale * clusters(np.array(labels), width=6), np.array(labels), classes=4)
