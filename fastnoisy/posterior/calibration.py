@@ -72,9 +72,16 @@ class Calibration(NamedTuple):
 
 
 def calibrate(
-    evidence: Evidence, samples: Samples, is_possible: torch.Tensor, coupling: float, start: Start
+    evidence: Evidence,
+    samples: Samples,
+    is_possible: torch.Tensor,
+    coupling: float,
+    start: Start,
+    first_say: torch.Tensor | float = 1,
 ) -> Calibration:
     """Run EM. `is_possible` says for each class, and then for junk, whether the experts know it.
+
+    `first_say` is each expert's share of the logits at the start.
 
     Reviewed samples were picked for what their features and given labels showed. EM is unbiased under that as long as
     they count once, like the samples that were not picked. So only the other verified samples anchor T.
@@ -83,7 +90,7 @@ def calibrate(
     known = samples.known(classes)
     weights = torch.where(samples.is_anchor(), _ANCHOR_WEIGHT, 1.0)[:, None]
     unit = spreads(evidence)
-    scaling = Scaling(start.spread / unit / len(unit), torch.where(is_possible, 0.0, _RULED_OUT))
+    scaling = Scaling(start.spread * first_say / unit, torch.where(is_possible, 0.0, _RULED_OUT))
     labeller = first_labeller(samples.given, classes, start.noise_rate)
     for step in range(start.steps_before_noise + _EM_STEPS):
         logits = scaling.logits(evidence)

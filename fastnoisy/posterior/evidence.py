@@ -16,6 +16,8 @@ from fastnoisy.shards.format import ABSENT
 
 CANDIDATES = 32
 """The classes that are kept for each sample, so that memory does not grow with samples x classes."""
+EXPERTS_OF_A_VIEW = 2
+"""Its head, and its neighbours."""
 _MOST_LOGITS = 10_000_000
 """Logits of one view at a time: 40 MB."""
 _LEAST_VOTE = 0.02
@@ -47,7 +49,9 @@ class Experts(NamedTuple):
     def evidence(self, views: Sequence[Placed], samples: Samples) -> Evidence:
         states = self.heads[0].bias.shape[1]
         shape = len(samples.folds), min(states, CANDIDATES + 1)
-        evidence = Evidence(samples.folds.new_empty(shape), views[0].points.new_empty(*shape, 2 * len(views)))
+        evidence = Evidence(
+            samples.folds.new_empty(shape), views[0].points.new_empty(*shape, EXPERTS_OF_A_VIEW * len(views))
+        )
         for fold in range(FOLDS):
             for rows in (samples.folds == fold).nonzero()[:, 0].split(_MOST_LOGITS // states):
                 if not len(rows):

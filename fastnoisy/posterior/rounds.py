@@ -11,7 +11,7 @@ import torch
 
 from fastnoisy.posterior.calibration import BOLD, Calibration, Start, calibrate, spreads
 from fastnoisy.posterior.confusion import estimate_confusion
-from fastnoisy.posterior.evidence import Evidence, Experts, Placed
+from fastnoisy.posterior.evidence import EXPERTS_OF_A_VIEW, Evidence, Experts, Placed
 from fastnoisy.posterior.folds import FOLDS, Samples
 from fastnoisy.posterior.heads import Heads, fit_heads, second_moments
 from fastnoisy.posterior.targets import Targets, next_targets
@@ -50,13 +50,17 @@ class Rounds:
         heads = [_heads_of_hidden_folds(of_view) for of_view in zip(*chains, strict=True)]
         if previous is None:
             equal_shares = self.moments[0].new_full((len(self.views),), 1 / len(self.views))
-            return self.calibrated(chains, Experts(heads, targets, equal_shares), 0, BOLD)
+            first = self.calibrated(chains, Experts(heads, targets, equal_shares), 0, BOLD)
+            if len(self.views) == 1:
+                return first
+            previous = first._replace(coupling=0)  # once more, since a poor view's equal say has misled this fit
         return self.calibrated(chains, Experts(heads, targets, previous.shares), previous.coupling, BOLD)
 
     def calibrated(self, chains: list[list[Heads]], experts: Experts, coupling: float, start: Start) -> Round:
         evidence = experts.evidence(self.views, self.samples)
         sizes = torch.stack([targets.sizes(self.classes + 1) for targets in experts.targets]).sum(0)
-        calibration = calibrate(evidence, self.samples, sizes > 0, coupling, start)
+        first_say = experts.shares.repeat_interleave(EXPERTS_OF_A_VIEW) / EXPERTS_OF_A_VIEW
+        calibration = calibrate(evidence, self.samples, sizes > 0, coupling, start, first_say)
         shares = _shares(calibration, evidence, len(self.views))
         return Round(chains, experts, calibration, shares, measure_coupling(calibration, self.samples))
 
