@@ -7,10 +7,9 @@ from fastnoisy.reports.confusion import confusion_view
 from fastnoisy.reports.pages import PageFile, data_url
 from fastnoisy.reports.thumbnails import thumbnail
 from fastnoisy.shards.dataset import Dataset
-from fastnoisy.storage.urls import PathLike
+from fastnoisy.storage.urls import PathLike, concurrently
 from fastnoisy.training.predictions import Predictions
 
-_THUMBNAIL = 224
 _CURVE_POINTS = 100
 
 
@@ -20,7 +19,7 @@ class EvaluationPage:
         self._file = PageFile(path, "eval", "Evaluation of a run")
 
     def write(self, run: str, result: dict[str, Any], headline: Predictions, dataset: Dataset) -> None:
-        images = dataset.read_many([mistake["id"] for mistake in result["worst_mistakes"]])
+        images = concurrently(lambda mistake: thumbnail(dataset, mistake["id"]), result["worst_mistakes"])
         self._file.write(
             "evaluation.html",
             run=run,
@@ -29,5 +28,5 @@ class EvaluationPage:
             coverage_plot=plots.coverage(measures.Coverage(headline).curve(_CURVE_POINTS), result["thresholds"]),
             calibration_plot=plots.calibration(measures.calibration_bins(headline)),
             confusion=confusion_view(*headline.confusions(), list(result["per_class"])),
-            pictures=[data_url(thumbnail(image, _THUMBNAIL), "image/jpeg") for image in images],
+            pictures=[data_url(image, "image/jpeg") for image in images],
         )

@@ -2,20 +2,21 @@
 
 import io
 
-import numpy as np
 from PIL import Image
 
+from fastnoisy.shards.dataset import Dataset
 from fastnoisy.shards.images import shrunk
 
-_TINY_SIDE = 64
-"""A page enlarges images up to this size, which would show the artefacts of ordinary compression."""
+THUMBNAIL_SIDE = 224
 
 
-def thumbnail(encoded: np.ndarray, side: int) -> bytes:
-    """Take what `Dataset.read` returns. No side of the result is longer than `side`."""
-    image: Image.Image = Image.open(io.BytesIO(encoded.data))
-    image.draft(None, (side, side))  # a JPEG decodes faster at a smaller scale
+def thumbnail(dataset: Dataset, sample: int, side: int = THUMBNAIL_SIDE) -> bytes:
+    """Return a JPEG with no side longer than `side`."""
+    image: Image.Image = Image.open(io.BytesIO(dataset.read(sample).data))
+    # A JPEG decodes faster at a smaller scale. A long image's short side need not reach `side`.
+    image.draft(None, (side // 2, side // 2) if max(image.size) > 1.5 * min(image.size) else (side, side))
     image = shrunk(image, side)
-    out = io.BytesIO()
-    image.convert("RGB").save(out, "JPEG", quality=80 if max(image.size) > _TINY_SIDE else 95)
-    return out.getvalue()
+    encoded = io.BytesIO()
+    is_enlarged = max(image.size) <= side // 2  # on the page, which would show the compression
+    image.convert("RGB").save(encoded, "JPEG", quality=95 if is_enlarged else 80)
+    return encoded.getvalue()

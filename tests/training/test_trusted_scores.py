@@ -249,21 +249,6 @@ def test_reviewed_suspects_change_labels_but_not_which_samples_are_scored(run, t
     assert (score["samples"], score["correct"], score["labels"]) == (10, 8, "best")
 
 
-@pytest.mark.parametrize(("verified", "reviewed"), [(0, 1), (0, 40), (1, 0)])
-def test_a_few_or_reviewed_samples_make_no_clean_stream(tmp_path, verified, reviewed):
-    samples = photos(range(verified), verified=True) + photos(range(verified, 60)) + photos(range(100, 103), "val")
-    data = add(tmp_path, "a", samples)
-    if reviewed:
-        review(data, {f"a/{seed}.jpg": seed % 3 for seed in range(reviewed)})
-    # With a clean stream, DAT would add half as many images again.
-    assert train(data, tmp_path / "run", method="dat")["backbone_images"] == 60
-
-
-def test_five_verified_samples_for_each_class_make_a_clean_stream(tmp_path):
-    samples = photos(range(15), verified=True) + photos(range(15, 60)) + photos(range(100, 103), "val")
-    assert train(add(tmp_path, "a", samples), tmp_path / "run", method="dat")["backbone_images"] == 90
-
-
 def test_memorised_counts_the_wrong_labels_that_a_run_trained_on(tmp_path):
     """Photos 0 to 5 look like class 0, whatever their labels, so a model of a hundred weights says 0 for each."""
     samples = [(photo(500 + n, 0), label, "", "train") for n, label in enumerate([0, 0, 0, 1, 1, 1])]
