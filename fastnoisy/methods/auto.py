@@ -230,7 +230,7 @@ class Auto(Method):
             layers["head"] = self._fit_head(ids, features)
         if self.teacher is not None and self.module.projection is not None:
             layers["projection"] = self.teacher.fit_projection(ids, features)
-        weights = {}
+        weights: dict[str, torch.Tensor] = {}
         for name, (weight, bias) in layers.items():
             weights |= {f"{name}.weight": weight.contiguous(), f"{name}.bias": bias}
         self.services.cluster.average(list(weights.values()))

@@ -89,7 +89,7 @@ def _create(
     """Return the model, and what timm needs to build it again."""
     try:
         architecture = architecture or Architecture.of(name)
-        arguments = architecture.arguments | ({"drop_rate": dropout} if dropout else {})
+        arguments: dict[str, Any] = architecture.arguments | ({"drop_rate": dropout} if dropout else {})
         if image_size and architecture.fixed_side() not in (None, image_size):
             arguments["img_size"] = image_size
         if pretrained:
