@@ -108,6 +108,10 @@ class RunFolder:
             for path in (self.last, self.best):
                 if path.is_file():
                     raise FastnoisyError(f"{path} exists, with no checkpoint to resume from. Choose another folder.")
+        if earlier and settings.init is not None and not self.images.is_file():
+            raise FastnoisyError(
+                f"{self.images} is missing, and it listed the images of {settings.init} too. Restore it from a copy."
+            )
         version = max(earlier.get("format_version", FORMAT_VERSION), _LAST_WITHOUT_IMAGES)
         self.output.sweep()
         self.output.claim(self._fixed_names())

@@ -19,10 +19,11 @@ from fastnoisy.models.architecture import Architecture
 from fastnoisy.models.classifier import Head
 from fastnoisy.settings import Settings
 from fastnoisy.storage.files import local_copy
+from fastnoisy.storage.ownership import peek_json
 from fastnoisy.storage.urls import Place, locate
 from fastnoisy.training import checkpoints
 from fastnoisy.training.checkpoints import State
-from fastnoisy.training.run_folder import RunFolder
+from fastnoisy.training.run_folder import FORMAT, RunFolder
 from fastnoisy.training.scoring import Exam, own_dataset
 
 _BACKBONE = "backbone.net."
@@ -35,14 +36,18 @@ class WarmStart:
     path: Place
     weights: State
     run: RunFolder | None = None
+    """Whose weights they are, also where one of its files was named."""
     record: dict[str, Any] | None = None
+    """The run's, if it was named as a whole, and so brings its model and its classes."""
 
     @classmethod
     def read(cls, init: str) -> "WarmStart":
         """A run gives the weights that were best on val."""
         place = locate(init)
         if place.is_file():
-            return cls(place, _read_file(place))
+            run = RunFolder(place.parent)
+            is_in_run = peek_json(run.record).get("format") == FORMAT and place.name in run.output.owned()
+            return cls(place, _read_file(place), run if is_in_run else None)
         if not place.is_dir():
             raise FastnoisyError(f"--init {init} does not exist. Name a run's folder, or a file of weights.")
         run = RunFolder(place)
@@ -78,17 +83,18 @@ class WarmStart:
 
     def add_images(self, path: Path) -> None:
         """Add to a new run's list of images those that the earlier run trained on, so that no score counts them."""
-        if self.run is None or self.record is None:
+        if self.run is None:
             return
-        if self.run.seen(self.record):
+        record = self.run.read_record()
+        if self.run.seen(record):
             with local_copy(self.run.images) as earlier:
                 _append_trained(path, earlier)
             return
-        divided = Exam(self.run.path).division(own_dataset(self.run, self.record))
+        divided = Exam(self.run.path).division(own_dataset(self.run, record))
         if divided is None:
             raise FastnoisyError(
                 f"{self.run.path} has no list of its images, and its data set has changed, so scores could count "
-                f"images that it trained on. To start from its weights all the same, use --init {self.run.best}."
+                f"images that it trained on. To start from it all the same, name a copy of {self.run.best}."
             )
         divided.write(earlier := path.with_name("earlier"))
         _append_trained(path, earlier)

@@ -39,10 +39,15 @@ def test_a_warm_start_keeps_rows_by_class_name_and_outlives_its_source(earlier, 
         fastnoisy.train(data, tmp_path / "other", init=earlier, model="resnet18")
 
 
-def test_no_score_counts_what_the_first_run_trained_on(data, earlier, tmp_path):
-    train(data, tmp_path / "run", method="ce", init=earlier, epochs=1, train_fraction=0.3)
+@pytest.mark.parametrize("name", [".", "best.safetensors"])
+def test_no_score_counts_what_the_first_run_trained_on(data, earlier, tmp_path, name):
+    options = {"method": "ce", "init": earlier / name, "epochs": 1, "train_fraction": 0.3}
+    train(data, tmp_path / "run", **options)
     with pytest.raises(FastnoisyError, match="trained on all 70 images"):
         fastnoisy.eval(tmp_path / "run", data=data, split="train")
+    (tmp_path / "run/images.parquet").unlink()
+    with pytest.raises(FastnoisyError, match="Restore it from a copy"):
+        train(data, tmp_path / "run", **options)
 
 
 class Runs:
