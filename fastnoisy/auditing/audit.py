@@ -80,9 +80,7 @@ def _check_dataset(dataset: Dataset, split: str) -> None:
         raise FastnoisyError(f"An audit takes up to {MAX_CLASSES} classes, not {len(dataset.classes)}.")
     if not len(dataset.split(split)):
         raise FastnoisyError(f"{dataset.folder} has no {split} split. `fastnoisy inspect` lists those that it has.")
-    labels = labels_to_fit(dataset, split)
-    if not (len(labels.with_given()) or (labels.unlabelled.any() and len(labels.with_any()))):
-        raise FastnoisyError(f"No training sample of {dataset.folder} has a given label, so there is nothing to audit.")
+    labels_to_fit(dataset, split, ids_in_splits(dataset))  # it fails before the features are computed
 
 
 def _write(output: Output, dataset: Dataset, evidence: Evidence, settings: AuditSettings) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from fastnoisy.auditing.near_duplicates import Duplicates, find_near_duplicates,
 from fastnoisy.auditing.ranking import Ranking, rank_labels, rank_probabilities
 from fastnoisy.auditing.sketches import sketch_rows
 from fastnoisy.console import say
+from fastnoisy.errors import FastnoisyError
 from fastnoisy.settings import AuditSettings
 from fastnoisy.shards.dataset import Dataset
 from fastnoisy.shards.format import ABSENT, SPLITS
@@ -35,9 +36,13 @@ class Examination(NamedTuple):
     """By id, with zeros where the evidence has no row."""
 
 
-def labels_to_fit(dataset: Dataset, split: str) -> Labels:
+def labels_to_fit(dataset: Dataset, split: str, covered: np.ndarray) -> Labels:
     """Val and test are judged with the help of train's labels. Train is judged alone, so nothing leaks into it."""
-    return dataset.labels.only(np.union1d(dataset.split("train"), dataset.split(split)))
+    labels = dataset.labels.only(np.union1d(dataset.split("train"), dataset.split(split))).only(covered)
+    if not (len(labels.with_given()) or (labels.unlabelled.any() and len(labels.with_any()))):
+        those = "training sample" if len(covered) == len(ids_in_splits(dataset)) else "sample that the file covers"
+        raise FastnoisyError(f"No {those} in {dataset.folder} has a given label, so there is nothing to audit.")
+    return labels
 
 
 def examine(dataset: Dataset, evidence: Evidence, settings: AuditSettings) -> Examination:
@@ -47,7 +52,7 @@ def examine(dataset: Dataset, evidence: Evidence, settings: AuditSettings) -> Ex
 
     audited_ids = dataset.split(settings.split)
     is_audited = dataset.column("split") == SPLITS.index(settings.split)
-    labels = labels_to_fit(dataset, settings.split).only(evidence.ids)
+    labels = labels_to_fit(dataset, settings.split, evidence.ids)
     announce("Judging the labels.")
     if evidence.probabilities is None:
         ranking = rank_labels(evidence.parts, labels, len(dataset.classes))

@@ -1,11 +1,9 @@
 """What the audit's page shows, whether it is report.html or comes from the review server."""
 
-import io
 from typing import Any
 
 import numpy as np
 from markupsafe import Markup
-from PIL import Image
 
 from fastnoisy.auditing.decisions import image_ids
 from fastnoisy.auditing.findings import DUPLICATE_KINDS, KINDS, SETTLED, Findings, kinds_in
@@ -14,7 +12,6 @@ from fastnoisy.reports.confusion import confusion_view
 from fastnoisy.reports.pages import render_page
 from fastnoisy.shards.dataset import Dataset
 from fastnoisy.shards.format import ABSENT, SPLITS
-from fastnoisy.shards.images import shrunk
 
 THUMBNAIL_SIDE = 224
 SERVED_POLICY = (
@@ -79,14 +76,3 @@ def describe_samples(dataset: Dataset, findings: Findings, ids: np.ndarray, path
         "group": findings.group[ids].tolist(),
     }
     return [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
-
-
-def thumbnail(dataset: Dataset, sample: int, side: int = THUMBNAIL_SIDE) -> bytes:
-    """Return a JPEG with no side longer than `side`."""
-    image: Image.Image = Image.open(io.BytesIO(dataset.read(sample).data))
-    image.draft(None, (side // 2, side // 2) if max(image.size) > 1.5 * min(image.size) else (side, side))
-    image = shrunk(image, side)
-    encoded = io.BytesIO()
-    is_enlarged = max(image.size) <= side // 2  # on the page, which would show the compression
-    image.convert("RGB").save(encoded, "JPEG", quality=95 if is_enlarged else 80)
-    return encoded.getvalue()

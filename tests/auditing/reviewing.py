@@ -61,7 +61,7 @@ def make_troubled(folder):
     rows = [
         {
             "path": path,
-            "label": "?" if path in UNLABELLED else given_label(path),
+            "label": "to do" if path in UNLABELLED else given_label(path),
             "true_label": TRUTH[path] if path in VERIFIED else "",
             "split": "train" if number < TRAIN else "test",
         }
@@ -69,7 +69,7 @@ def make_troubled(folder):
     ]
     files = {path: tiles(number) for number, path in enumerate(PATHS)}
     source = write_files(folder / "source", files | {"labels.jsonl": "\n".join(map(json.dumps, rows))})
-    fastnoisy.shard(source / "labels.jsonl", folder / "data", unlabelled=["?"], workers=1)
+    fastnoisy.shard(source / "labels.jsonl", folder / "data", unlabelled=["to do"], workers=1)
     np.savez(folder / "features.npz", features=features(), paths=PATHS)
     return fastnoisy.audit(folder / "data", folder / "audit", features=folder / "features.npz")
 

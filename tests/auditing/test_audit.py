@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
@@ -16,8 +17,10 @@ from reviewing import NAMES, PATHS, POOR, SUSPECTS, TRAIN, TRUTH, UNLABELLED, WR
 import fastnoisy
 from fastnoisy import FastnoisyError
 from fastnoisy.auditing.alike_classes import find_alike_classes
+from fastnoisy.auditing.decisions import find_samples
 from fastnoisy.auditing.image_quality import find_poor_images
 from fastnoisy.auditing.near_duplicates import group_duplicates
+from fastnoisy.auditing.ranking import rank_labels
 from fastnoisy.auditing.sketches import nearest_neighbours
 from fastnoisy.cli import main
 from fastnoisy.shards.dataset import Dataset
@@ -61,6 +64,39 @@ def test_each_kind_of_trouble_is_found_and_counted(troubled):
         False,
         True,
     ]
+
+
+def test_junk_is_suggested_as_junk_and_as_no_class(troubled, tmp_path, monkeypatch):
+    [sample] = find_samples(Dataset(troubled / "data"), [PATHS[5]])
+
+    def with_junk(*arguments):
+        ranking = rank_labels(*arguments)
+        return replace(ranking, junk_probability=0.75 * (ranking.ids == sample))
+
+    monkeypatch.setattr("fastnoisy.auditing.examination.rank_labels", with_junk)
+    summary = fastnoisy.audit(troubled / "data", tmp_path, features=troubled / "features.npz")
+    row = issues(tmp_path)[PATHS[5]]
+    assert (row["suggested_label"], row["junk_probability"], row["issues"]) == ("", "0.75", "junk")
+    assert (summary["kinds"]["junk"], summary["suspects"]) == (1, len(SUSPECTS))
+    [task] = [
+        task for task in json.loads((tmp_path / "label_studio.json").read_text()) if task["data"]["path"] == PATHS[5]
+    ]
+    assert task["predictions"][0]["result"][0]["value"] == {"choices": ["junk"]}
+
+
+def test_a_split_with_only_verified_labels_has_no_suspects(troubled, tmp_path):
+    rows = [{"path": path, "label": TRUTH[path]} for path in PATHS[30:60]]
+    rows += [{"path": path, "true_label": TRUTH[path], "split": "test"} for path in PATHS[:9]]
+    source = shutil.copytree(troubled / "source", tmp_path / "source")
+    write_files(source, {"labels.jsonl": "\n".join(map(json.dumps, rows))})
+    fastnoisy.shard(source / "labels.jsonl", tmp_path / "data", workers=1)
+    options = {"split": "test", "features": tmp_path / "own.npz"}
+    np.savez(options["features"], features=features()[np.r_[:9, 30:60]], paths=PATHS[:9] + PATHS[30:60])
+    summary = fastnoisy.audit(tmp_path / "data", tmp_path / "out", **options)
+    assert (summary["samples"], summary["suspects"], with_kind(tmp_path / "out", "blank")) == (0, 0, {POOR["blank"]})
+    np.savez(options["features"], features=features()[:9], paths=PATHS[:9])
+    with pytest.raises(FastnoisyError, match="that the file covers"):
+        fastnoisy.audit(tmp_path / "data", tmp_path / "out", **options)
 
 
 def test_the_test_split_is_audited_from_the_command_line(troubled, tmp_path, capsys):
