@@ -32,13 +32,14 @@ def find_alike_classes(sketches: np.ndarray, known: Labels) -> list[tuple[int, i
         return []
 
     everyone = _thinned(ids)
+    is_verified = known.verified != ABSENT
     alike = []
     for first, second in _nearest_pairs(np.array([sketches[own].mean(0) for own in members])):
         one = members[first]
         other = members[second]
         if _held_out_auc(sketches, one, other, halves) + _margin(one, other) > _HIGHEST_AUC:
             continue
-        if _verified_differ(sketches, *(own[known.verified[own] != ABSENT] for own in (one, other)), halves):
+        if _verified_differ(sketches, one[is_verified[one]], other[is_verified[other]], halves):
             continue
         pair = int(labels[one[0]]), int(labels[other[0]])
         rest = everyone[~np.isin(labels[everyone], pair)]

@@ -13,7 +13,6 @@ from fastnoisy.reports.pages import render_page
 from fastnoisy.shards.dataset import Dataset
 from fastnoisy.shards.format import ABSENT, SPLITS
 
-THUMBNAIL_SIDE = 224
 SERVED_POLICY = (
     "default-src 'none'; img-src 'self'; connect-src 'self'; style-src 'unsafe-inline'; script-src 'unsafe-inline'"
 )

@@ -7,11 +7,11 @@ import numpy as np
 from fastnoisy.auditing import label_studio
 from fastnoisy.auditing.decisions import applied_times, identity_of
 from fastnoisy.auditing.findings import DUPLICATE_KINDS, KINDS, Findings
-from fastnoisy.auditing.page import THUMBNAIL_SIDE, audit_page, describe_samples
+from fastnoisy.auditing.page import audit_page, describe_samples
 from fastnoisy.auditing.queues import QUEUES, RANDOM_SAMPLES, build_queues
 from fastnoisy.auditing.sketches import nearest_neighbours
 from fastnoisy.reports.pages import data_url
-from fastnoisy.reports.thumbnails import thumbnail
+from fastnoisy.reports.thumbnails import THUMBNAIL_SIDE, thumbnail
 from fastnoisy.shards.dataset import Dataset
 from fastnoisy.storage.files import write_json, write_text
 from fastnoisy.storage.urls import concurrently
@@ -36,7 +36,7 @@ def write_report(out: Path, dataset: Dataset, findings: Findings, sketches: np.n
 
     sides = {other: _NEIGHBOUR_SIDE for others in found for other in others}
     sides |= dict.fromkeys(listed.tolist(), THUMBNAIL_SIDE)
-    jpegs = concurrently(lambda sample: thumbnail(dataset.read(sample), sides[sample]), sides)
+    jpegs = concurrently(lambda sample: thumbnail(dataset, sample, sides[sample]), sides)
     images = {sample: data_url(jpeg, "image/jpeg") for sample, jpeg in zip(sides, jpegs, strict=True)}
     ids = np.array(list(sides), np.int64)
     items = dict(zip(sides, describe_samples(dataset, findings, ids, dataset.keys(ids)), strict=True))

@@ -11,11 +11,11 @@ from flask import Flask, Response, abort, request
 from werkzeug.exceptions import HTTPException
 
 from fastnoisy.auditing.desk import MOST_ON_PAGE, Change, Desk, View
-from fastnoisy.auditing.page import SERVED_POLICY, THUMBNAIL_SIDE
+from fastnoisy.auditing.page import SERVED_POLICY
 from fastnoisy.auditing.session import Session
 from fastnoisy.auditing.sketches import nearest_neighbours
 from fastnoisy.errors import FastnoisyError
-from fastnoisy.reports.thumbnails import thumbnail
+from fastnoisy.reports.thumbnails import THUMBNAIL_SIDE, thumbnail
 
 T = TypeVar("T")
 
@@ -89,7 +89,7 @@ def create_app(session: Session, token: str) -> Flask:
         if sample >= len(desk.findings):
             abort(404, "There is no such image.")
         side = _ENLARGED_SIDE if size == "images" else THUMBNAIL_SIDE
-        response = Response(thumbnail(desk.dataset.read(sample), side), mimetype="image/jpeg")
+        response = Response(thumbnail(desk.dataset, sample, side), mimetype="image/jpeg")
         response.headers["Cache-Control"] = "private, max-age=86400"  # the address holds this server's token
         return response
 
