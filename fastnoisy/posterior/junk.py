@@ -15,21 +15,24 @@ _UNEXPLAINED = 0.3
 """A neighbourhood is suspect if its labels are predicted less than this share as well as labels are on average."""
 
 
-def with_suspected_junk(
-    chains: list[Targets], explained: torch.Tensor, neighbours: Neighbours, samples: Samples, classes: int
-) -> list[Targets]:
-    """Return each chain's targets with junk for the suspects, which it picks without the labels of its hidden fold."""
-    suspected = []
+def suspect_junk(explained: torch.Tensor, neighbours: Neighbours, samples: Samples) -> list[torch.Tensor]:
+    """Return which samples each chain suspects, without the labels of its hidden fold."""
+    suspects = []
     for hidden in range(FOLDS):
         has_label = (samples.given != ABSENT) & (samples.folds != hidden)
         usual = (explained * has_label).sum() / has_label.sum().clamp(min=1)
         around = _smooth(explained * has_label, neighbours) / _smooth(has_label.float(), neighbours)
-        is_suspect = (around < _UNEXPLAINED * usual) & (explained < usual) & has_label & (samples.verified == ABSENT)
-        targets = chains[hidden]
-        suspected.append(
-            Targets(targets.classes.masked_fill(is_suspect, classes), targets.weights.masked_fill(is_suspect, 1))
-        )
-    return suspected
+        is_unexplained = (around < _UNEXPLAINED * usual) & (explained < usual)
+        suspects.append(is_unexplained & has_label & (samples.verified == ABSENT))
+    return suspects
+
+
+def with_junk(chains: list[Targets], is_junk: list[torch.Tensor], classes: int) -> list[Targets]:
+    """Return each chain's targets, with junk in the place of the class where the chain says so."""
+    return [
+        Targets(targets.classes.masked_fill(own, classes), targets.weights)
+        for targets, own in zip(chains, is_junk, strict=True)
+    ]
 
 
 def _smooth(values: torch.Tensor, neighbours: Neighbours) -> torch.Tensor:

@@ -7,12 +7,14 @@ import torch
 from fastnoisy.posterior.calibration import CAUTIOUS, Calibration, explained
 from fastnoisy.posterior.evidence import Placed
 from fastnoisy.posterior.folds import FOLDS, Samples
-from fastnoisy.posterior.junk import with_suspected_junk
+from fastnoisy.posterior.junk import suspect_junk, with_junk
 from fastnoisy.posterior.rounds import Round, Rounds
 from fastnoisy.posterior.targets import first_targets
 
 _MOST_ROUNDS = 4
 """After the first. Later ones move a few samples back and forth, and mend none."""
+_JUNK_ROUNDS = 2
+"""After the one on the first suspects."""
 _MOST_LOGITS = 4e9
 """Samples x classes x rounds. With thousands of classes, fewer rounds are run."""
 _CLEARLY = 2.0
@@ -34,19 +36,30 @@ def self_train(views: Sequence[Placed], samples: Samples, classes: int) -> Round
     is_noisy = trained is not first and _advantage(trained, cautious, samples) > _CLEARLY
     best = trained if is_noisy else cautious._replace(coupling=last_tried.coupling)
 
-    neighbours = views[int(best.shares.argmax())].neighbours
-    targets = rounds.next_targets(best)
-    suspected = with_suspected_junk(targets, explained(best.calibration, samples), neighbours, samples, classes)
-    if (suspected[0].classes != targets[0].classes).sum() < _FEWEST_SUSPECTS:
-        return best
-    with_junk, _ = _improve(rounds, rounds.fit(suspected, best))
-    return with_junk if _advantage(with_junk, best, samples) > _CLEARLY else best
+    return _try_junk(rounds, best)
+
+
+def _try_junk(rounds: Rounds, plain: Round) -> Round:
+    """Learn junk as one more class. Only the choice of junk changes from round to round, and the other targets stay."""
+    samples = rounds.samples
+    neighbours = rounds.views[int(plain.shares.argmax())].neighbours
+    is_junk = suspect_junk(explained(plain.calibration, samples), neighbours, samples)
+    if is_junk[0].sum() < _FEWEST_SUSPECTS:
+        return plain
+    last = rounds.fit(with_junk(plain.experts.targets, is_junk, rounds.classes), plain)
+    for _ in range(_affordable(rounds, _JUNK_ROUNDS)):
+        is_junk = [targets.classes == rounds.classes for targets in rounds.next_targets(last)]
+        last = rounds.fit(with_junk(plain.experts.targets, is_junk, rounds.classes), last)
+    return last if _advantage(last, plain, samples) > _CLEARLY else plain
+
+
+def _affordable(rounds: Rounds, wanted: int) -> int:
+    return max(1, min(wanted, int(_MOST_LOGITS / (len(rounds.samples.given) * rounds.classes))))
 
 
 def _improve(rounds: Rounds, kept: Round) -> tuple[Round, Round]:
     """Run rounds until one is clearly worse than the one before. Return the last good one, and the last of all."""
-    affordable = int(_MOST_LOGITS / (len(rounds.samples.given) * rounds.classes))
-    for _ in range(max(1, min(_MOST_ROUNDS, affordable))):
+    for _ in range(_affordable(rounds, _MOST_ROUNDS)):
         tried = rounds.fit(rounds.next_targets(kept), kept)
         if _advantage(tried, kept, rounds.samples) < -_CLEARLY:
             break
