@@ -22,6 +22,13 @@ def sidecars(field):
 READ = {
     "clutter": (f"{PETS} {CLUTTER} cat/1.jpg:Zone.Identifier docs/README runs/best.pt", {}, READ_PETS),
     "wrappers": ("a/b/cat/1.jpg a/b/dog/2.jpg a/preview.png", {"README.md": "", "a/meta/x.txt": ""}, READ_PETS),
+    "a wrapper like a split": ("test_data/cat/1.jpg test_data/dog/2.jpg", {}, READ_PETS),
+    "splits in such a wrapper": (
+        "train/train/a/1.jpg train/val/a/2.jpg",
+        {},
+        "train/a/1.jpg train a, val/a/2.jpg val a",
+    ),
+    "metadata of the classes": (PETS, {"metadata.csv": "name,legs\ncat,4"}, READ_PETS),
     "flat test": (
         "train/cat/1.jpg test/2.jpg",
         {"sample_submission.csv": ""},
@@ -49,7 +56,11 @@ READ = {
         {"names.csv": "number,name\n1,cat\n2,dog"},
         "00000/1.jpg train 00000, 00001/2.jpg train 00001",
     ),
-    "img2dataset": (BATCHES, sidecars("label") | {"00000_stats.json": "{}"}, READ_BATCHES),
+    "img2dataset": (
+        BATCHES,
+        sidecars("label") | {"00000_stats.json": "{}", "00000.parquet": "PAR1 and cut short"},
+        READ_BATCHES,
+    ),
     "a scraper's notes": (PETS, {"cat/1.jpg.json": '{"likes": 1}', "dog/2.jpg.json": "{}"}, READ_PETS),
     "metadata": (
         BATCHES,
@@ -111,6 +122,7 @@ REFUSED = {
     "masks": ("images/1.jpg masks/1.png", {}, "'images', which is hardly"),
     "test beside classes": (f"{PETS} test/3.jpg", {}, "Move the class folders into train/"),
     "two data sets": ("raw/train/cat/1.jpg raw/test/cat/2.jpg big/train/cat/1.jpg", {}, "several data sets"),
+    "splits in a split": ("train/train/a/1.jpg train/val/b/2.jpg test/a/3.jpg", {}, "split folders inside a split"),
     "yolo": ("train/images/1.jpg valid/images/2.jpg", {"train/labels/1.txt": "0 .5 .5 .1 .1"}, "YOLO"),
     "voc": ("JPEGImages/1.jpg", {"Annotations/1.xml": ""}, "Pascal VOC"),
     "coco": ("train2017/1.jpg val2017/2.jpg", {"annotations/instances_train2017.json": "{}"}, "COCO"),

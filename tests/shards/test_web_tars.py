@@ -5,7 +5,7 @@ import tarfile
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from helpers import jpeg, samples_of, write_tar
+from helpers import jpeg, samples_of, write_files, write_tar
 
 import fastnoisy
 from fastnoisy import FastnoisyError
@@ -44,7 +44,7 @@ def test_img2dataset(tmp_path):
         members |= {f"{number}.jpg": image, f"{number}.json": json.dumps(fields).encode(), f"{number}.txt": b"caption"}
     source = write_tar(tmp_path / "in/00000.tar", members).parent
     pq.write_table(pa.table({"key": ["0", "4"], "status": ["success", "failed_to_download"]}), source / "00000.parquet")
-    (source / "00000_stats.json").write_text("{}")
+    write_files(source, {"00000_stats.json": "{}", "urls.csv": "url"} | {f"slurm-{n}.out": "" for n in range(20)})
     with pytest.raises(FastnoisyError, match="Did you mean 'kind'"):
         fastnoisy.shard(source, tmp_path / "data", label_column="kin")
     reasons = [

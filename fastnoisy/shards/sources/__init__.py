@@ -28,12 +28,13 @@ from fastnoisy.shards.sources import (
 from fastnoisy.shards.sources.archive_folders import InArchive, open_folder, tar_folder
 from fastnoisy.shards.sources.archives import open_archive, uncompressed
 from fastnoisy.shards.sources.listing import Columns, Listing
-from fastnoisy.shards.sources.names import ARCHIVE_ENDINGS, IMAGE_EXTENSIONS, TAR_ENDINGS, extension_of, is_note
+from fastnoisy.shards.sources.names import ARCHIVE_ENDINGS, IMAGE_EXTENSIONS, TAR_ENDINGS, extension_of
 from fastnoisy.shards.sources.origins import Files
 from fastnoisy.shards.sources.own_folders import is_own_folder
 from fastnoisy.shards.sources.unsupported import why_unread
 from fastnoisy.shards.sources.walking import find_files
 from fastnoisy.storage.parquet_reading import PARQUET_ENDINGS
+from fastnoisy.storage.text_table import NotATableError
 from fastnoisy.storage.urls import Place, locate
 
 MAX_TARS = 1_000_000
@@ -80,11 +81,9 @@ def _read(source: Place, columns: Columns, workers: int) -> Listing:
 def _inside_archive(source: Place) -> InArchive | None:
     """Follow a path such as photos.zip/train.csv."""
     parts = str(source).split("/")
-    for depth in range(1, len(parts)):
-        if (
-            parts[depth - 1].casefold().endswith(ARCHIVE_ENDINGS)
-            and (path := locate("/".join(parts[:depth]))).is_file()
-        ):
+    for depth, name in enumerate(parts[:-1], 1):
+        path = locate("/".join(parts[:depth]))
+        if name.casefold().endswith(ARCHIVE_ENDINGS) and path.is_file():
             return open_folder(path) / "/".join(parts[depth:])
     return None
 
@@ -107,18 +106,8 @@ def _read_folder(source: Place, columns: Columns, workers: int, tree: trees.Tree
         if (listing := layout.read(source, columns, workers)) is not None:
             return replace(listing, has_class_list=True)
     tree = tree or trees.Tree.of(source, find_files(source))
-    files = [path for path in tree.others if not is_note(path)]
-    tars = web_tars.find_tars(source, TAR_ENDINGS)
-    if len(tars) > 1 and len(tree.images) <= trees.MOST_PREVIEWS:
-        return web_tars.read(source, tars, columns, workers)
-    if not tree.has_photos and not columns.image_root:
-        archives = [path for path in files if path.casefold().endswith(ARCHIVE_ENDINGS)]
-        has_table = any(path.casefold().endswith((".csv", ".tsv", ".jsonl")) for path in files)
-        if len(archives) == 1 and len(tree.images) <= trees.MOST_PREVIEWS and not has_table:
-            return _read_archive(source / archives[0], columns, workers)
-    parquets = [source / path for path in files if path.casefold().endswith(PARQUET_ENDINGS)]
-    if parquets and parquet_images.holds_images(parquets[0], columns):
-        return parquet_images.read(source, parquets, columns)
+    if (listing := _read_packed(tree, columns, workers)) is not None:
+        return listing
     found = trees.read(tree, columns, workers)
     if isinstance(found, Listing):
         return found
@@ -131,6 +120,32 @@ def _read_folder(source: Place, columns: Columns, workers: int, tree: trees.Tree
         unlisted=listing.unlisted + len(outside),
         unlisted_examples=listing.unlisted_examples or outside[:1],
     )
+
+
+def _read_packed(tree: trees.Tree, columns: Columns, workers: int) -> Listing | None:
+    """Read a folder whose images are in tars, in one archive, or in Parquet files."""
+    source = tree.root
+    if tree.photos <= trees.MOST_PREVIEWS and not columns.image_root:
+        archives = web_tars.find_tars(source, TAR_ENDINGS)
+        if len(archives) > 1:
+            return web_tars.read(source, archives, columns, workers)
+        if not archives and not tree.images:
+            archives = [source / path for path in tree.others if path.casefold().endswith(ARCHIVE_ENDINGS)]
+        has_table = any(path.casefold().endswith((".csv", ".tsv", ".jsonl")) for path in tree.label_files())
+        # A table may label the archive's images. Only WebDataset's have labels that surely outrank it.
+        if len(archives) == 1 and not has_table:
+            return _read_archive(archives[0], columns, workers)
+        if len(archives) == 1 and archives[0].name.casefold().endswith(TAR_ENDINGS):
+            with suppress(sidecars.NoLabelsError):
+                return web_tars.read(source, archives, columns, workers)
+    parquets = [source / path for path in tree.others if path.casefold().endswith(PARQUET_ENDINGS)]
+    try:
+        has_images = bool(parquets) and parquet_images.holds_images(parquets[0], columns)
+    except NotATableError:
+        if not tree.photos:
+            raise
+        return None  # as when img2dataset was stopped before it closed its report
+    return parquet_images.read(source, parquets, columns) if has_images else None
 
 
 def expand_tars(pattern: Place) -> list[Place]:

@@ -33,8 +33,8 @@ def read(source: Place, images: list[str], level: str | None = None) -> Draft:
     counts = Counter(path.rpartition("/")[0] for path in images)
     loose = counts.pop("", 0)
     if loose > counts.total():
-        cause = "Most of its images are in no class folder." if counts else "It has no class folders."
-        raise FastnoisyError(f"{source} has no class folders with its images in them. {cause}")
+        which = "most of its images" if counts else "images"
+        raise FastnoisyError(f"{source} has no class folders with {which} in them.")
     folders, layout = _splits(source, {folder: folder.split("/") for folder in counts}, level)
     if level is None:
         _refuse_unclear(source, folders, counts)
@@ -133,6 +133,9 @@ def _refuse_unclear(source: Place, folders: dict[str, _Folder], counts: Counter[
     if generic := [name for name in classes if name.casefold() in IMAGE_FOLDERS]:
         count = "only one class folder" if len(classes) == 1 else "a class folder"
         raise FastnoisyError(f"{source} has {count}, {generic[0]!r}, which is hardly a class's name. {IF_CLASSES}")
+    if len(set((nested := split_folders(classes)).values())) > 1:
+        inner = next(path for path, below in labelled.items() if below[0] in nested)
+        raise FastnoisyError(f"{source} has split folders inside a split, as in {inner}. Name the one that holds them.")
     owners = defaultdict(set)
     for below in labelled.values():
         if len(below) > 1:

@@ -109,7 +109,7 @@ def collect(source: Place, scans: list[Scan], columns: Columns, layout: str) -> 
         for label in (row.given, row.verified, row.oracle):
             if label is not None:
                 first_use.setdefault(label, row.key)
-    if rows and not first_use and not (columns.earlier_classes and not fields):
+    if rows and not first_use:
         remedy = "If they are class folders or a table's images, unpack them."
         if fields:
             remedy = f"Name their field with --label-column; they have: {', '.join(fields[:_MOST_FIELDS])}."

@@ -15,6 +15,7 @@ from fastnoisy.shards.sources.listing import Columns, Draft, Listing
 from fastnoisy.shards.sources.markers import UNLABELLED_NAMES, without_markers
 from fastnoisy.shards.sources.names import (
     IMAGE_EXTENSIONS,
+    SPLIT_NAMES,
     TABLE_ENDINGS,
     extension_of,
     is_note,
@@ -56,9 +57,9 @@ class Tree(NamedTuple):
         return tree
 
     @property
-    def has_photos(self) -> bool:
-        """Say whether any file is an image by its extension."""
-        return any(extension_of(path) in IMAGE_EXTENSIONS for path in self.images)
+    def photos(self) -> int:
+        """Return how many files are images by their extension."""
+        return sum(extension_of(path) in IMAGE_EXTENSIONS for path in self.images)
 
     def inside(self, folder: str) -> "Tree":
         prefix = f"{folder}/"
@@ -98,12 +99,16 @@ def _wrapper(tree: Tree, columns: Columns, level: str | None) -> str | None:
     if len(tops) != 1 or loose > MOST_PREVIEWS:
         return None
     (top,) = tops
-    if split_folders([top]) or top in columns.earlier_classes or top.casefold() in UNLABELLED_NAMES:
+    if top in columns.earlier_classes or top.casefold() in UNLABELLED_NAMES:
         return None
     inner = {path.split("/")[1] for path in content if path.count("/") > 1}
+    if split := split_folders([top]).get(top):
+        holds_splits = len(set(split_folders(inner).values())) > 1
+        is_only_a_name = split != "train" and top.casefold() not in SPLIT_NAMES and not columns.earlier_classes
+        return top if holds_splits or (inner and is_only_a_name) else None  # as test_data/ may be
     has_table = any(path.startswith(f"{top}/") and path.casefold().endswith(TABLE_ENDINGS) for path in tree.others)
     if not inner:
-        return top if has_table or not (tree.has_photos or columns.earlier_classes) else None
+        return top if has_table or not (tree.photos or columns.earlier_classes) else None
     if not columns.earlier_classes or has_table or split_folders(inner) or inner & set(columns.earlier_classes):
         return top
     if level is None and not all(name.isdecimal() for name in inner):
@@ -126,13 +131,13 @@ def _open_tables(tree: Tree, columns: Columns, wrapper: str | None) -> list[tabl
         try:
             part = table.open_part(tree.root / path, columns, root, base or posixpath.dirname(path), images)
         except FastnoisyError as error:
-            if declared:
-                raise
             by_folders = _labelled_folders(tree)
-            if isinstance(error, NotATableError) or (by_folders and not _are_numbered(by_folders)):
+            is_foreign = isinstance(error, NotATableError)
+            has_classes = by_folders is not None and not _are_numbered(by_folders)
+            if (is_foreign and has_classes) if declared else (is_foreign or has_classes):
                 continue  # it is named as not read
             raise FastnoisyError(f"{error} {folders.IF_CLASSES}" if by_folders else error) from None
-        if part.is_found and part.keys and _OUR_COLUMNS.isdisjoint(part.table.columns):
+        if part.is_found and part.keys and (declared or _OUR_COLUMNS.isdisjoint(part.table.columns)):
             parts[path] = part
     if declared or len(parts) <= 1:
         return list(parts.values())
