@@ -25,7 +25,6 @@ from fastnoisy.methods.teacher import TARGET_WIDTH, Teacher
 from fastnoisy.models.backbone import Backbone
 from fastnoisy.models.classifier import Classifier
 from fastnoisy.posterior import Beliefs, Samples, choose_fitted, fit_linear_head, fit_pooled
-from fastnoisy.randomness import uniform
 from fastnoisy.settings import Settings
 from fastnoisy.shards.labels import Labels
 
@@ -129,7 +128,6 @@ class Auto(Method):
         ]
 
     def start_epoch(self, epoch: int, stage: Stage) -> list[Stream]:
-        self.epoch = epoch
         if stage.name == "probe":
             return []
         self.has_posterior = bool(self.targets.values.any())
@@ -152,15 +150,7 @@ class Auto(Method):
         if self.teacher is not None and self.module.projection is not None:
             assert batch.host_ids is not None
             targets = torch.cat([targets, self.teacher.targets(batch.host_ids)], 1)
-        images = batch.images
-        if self.settings.auto.mixup:
-            lam = torch.from_numpy(
-                0.5 * uniform(batch.host_ids, self.settings.seed, self.epoch, "mix") ** (1 / self.settings.auto.mixup)
-            ).float()
-            other = (torch.arange(len(lam)) ^ 1).clamp(max=len(lam) - 1)
-            images = images.lerp(images[other], lam.view(-1, 1, 1, 1).to(images.dtype))
-            targets = targets.lerp(targets[other], lam[:, None])
-        return replace(batch, images=images, targets=targets, weights=batch.weights * self.skipping.weights[batch.ids])
+        return replace(batch, targets=targets, weights=batch.weights * self.skipping.weights[batch.ids])
 
     def between(self, outputs: Tensors, batch: Batch) -> Tensors:
         if self.settings.auto.skip:

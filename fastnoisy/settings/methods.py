@@ -76,5 +76,3 @@ class AutoSettings:
     """Weight of the cosine distance between a projection of the student's features and the teacher's."""
     skip: Annotated[float, Ge(0), Lt(1)] = 0.0
     """The probability that a sample which is already learnt sits out an epoch."""
-    mixup: Weight = 0.0
-    """Trial."""
