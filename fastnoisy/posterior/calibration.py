@@ -11,7 +11,7 @@ import torch
 
 from fastnoisy.posterior.beliefs import Beliefs
 from fastnoisy.posterior.confusion import Labeller, estimate_confusion, first_labeller
-from fastnoisy.posterior.evidence import Evidence
+from fastnoisy.posterior.evidence import Evidence, with_other_classes
 from fastnoisy.posterior.folds import Samples
 from fastnoisy.shards.format import ABSENT
 
@@ -93,7 +93,7 @@ def calibrate(
     scaling = Scaling(start.spread * first_say / unit, torch.where(is_possible, 0.0, _RULED_OUT))
     labeller = first_labeller(samples.given, classes, start.noise_rate)
     for step in range(start.steps_before_noise + _EM_STEPS):
-        logits = scaling.logits(evidence)
+        logits = with_other_classes(scaling.logits(evidence), classes)
         from_image = logits.softmax()
         posterior = labeller.posterior(logits, samples.given).settled(known)
 
@@ -109,7 +109,7 @@ def calibrate(
 
 def explained(calibration: Calibration, samples: Samples) -> torch.Tensor:
     """Return log P(given | image) - log P(given): how much better than chance each image predicts its given label."""
-    logits = calibration.logits
+    logits = with_other_classes(calibration.logits, len(calibration.labeller.confusion))
     likelihood = calibration.labeller.log_likelihood(logits.classes, samples.given)
     gain = (logits.values.log_softmax(1) + likelihood).logsumexp(1) - likelihood[:, -1]
     return gain * (samples.given != ABSENT)

@@ -3,11 +3,13 @@
 A view is one set of features of the samples, such as a teacher's or a student's.
 """
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 
+from fastnoisy.posterior.beliefs import Beliefs
 from fastnoisy.posterior.folds import FOLDS, Samples
 from fastnoisy.posterior.heads import Heads
 from fastnoisy.posterior.neighbours import Neighbours
@@ -75,7 +77,7 @@ class Experts(NamedTuple):
 
 
 def choose_candidates(logits: torch.Tensor, given: torch.Tensor, verified: torch.Tensor) -> torch.Tensor:
-    """Return each sample's likeliest classes, with its own labels among them, and then junk."""
+    """Return each sample's likeliest classes, with its own labels among them; a stand-in for the rest; and junk."""
     samples, classes = logits.shape
     if classes <= CANDIDATES:
         return torch.arange(classes + 1, device=logits.device).expand(samples, -1)
@@ -83,4 +85,21 @@ def choose_candidates(logits: torch.Tensor, given: torch.Tensor, verified: torch
     for labels in (given, verified):
         rows = (labels != ABSENT).nonzero()[:, 0]
         ranking[rows, labels[rows]] = torch.inf
-    return torch.cat([ranking.topk(CANDIDATES).indices, given.new_full((samples, 1), classes)], 1)
+    likeliest = ranking.topk(CANDIDATES - 1).indices
+
+    # Any other class will do, if its choice has nothing to do with its score: the last in a rotated order.
+    rotated = (torch.arange(classes, device=logits.device) + likeliest.sum(1, keepdim=True)) % classes
+    stand_in = rotated.scatter_(1, likeliest, -1).argmax(1, keepdim=True)
+    return torch.cat([likeliest, stand_in, given.new_full((samples, 1), classes)], 1)
+
+
+def with_other_classes(logits: Beliefs, classes: int) -> Beliefs:
+    """Let the stand-in count for all classes that are no candidates, as in a sampled softmax.
+
+    A likelihood needs this. A sample's label is always a candidate, so flat scores would seem to predict it.
+    """
+    if classes <= CANDIDATES:
+        return logits
+    values = logits.values.clone()
+    values[:, -2] += math.log(classes - CANDIDATES + 1)
+    return logits.with_values(values)

@@ -131,3 +131,12 @@ def test_the_linear_head_is_calibrated_on_raw_features_and_ignores_junk():
     right = (predicted.numpy() == truth[1000:]).mean()
     assert right > 0.8
     assert float(confidence.mean()) == pytest.approx(right, abs=0.08)
+
+
+def test_wrong_labels_are_found_among_many_small_classes():
+    truth = np.arange(2400) % 300
+    given = np.where(np.random.default_rng(0).random(2400) < 0.15, (truth + 1) % 300, truth)
+    features = clusters(truth, 2.0)
+    ranking = rank_labels(lambda ids: [(ids, features[ids])], labels_of(given), 300)
+    assert ranking.noise_rate == pytest.approx((given != truth).mean(), abs=0.04)
+    assert (ranking.flagged == (given != truth)[ranking.ids]).mean() > 0.95
