@@ -19,7 +19,7 @@ def predict(
 
     Args:
         run: The run's folder.
-        inputs: Images, folders, tars, a table with a `path` column, or a data set.
+        inputs: Images, folders, zips, tars, a table of images, or a data set.
         out: The file to write, in place of stdout.
         checkpoint: The weights that were best on val, the last ones, or auto's teacher with a linear head.
         use_given_label: Let a table's or data set's label go into the prediction, through the run's Expert.

@@ -10,12 +10,15 @@ from fastnoisy.errors import FastnoisyError
 from fastnoisy.shards.dataset import Dataset
 from fastnoisy.shards.format import MANIFEST
 from fastnoisy.shards.images import UnusableImageError
-from fastnoisy.shards.sources import expand_tars, web_tars
+from fastnoisy.shards.sources import expand_tars, read_source, web_tars
+from fastnoisy.shards.sources.archive_folders import open_folder
 from fastnoisy.shards.sources.archives import list_archive
-from fastnoisy.shards.sources.listing import class_name, key_of
+from fastnoisy.shards.sources.listing import Columns, class_name, key_of
+from fastnoisy.shards.sources.names import ARCHIVE_ENDINGS, TABLE_ENDINGS
 from fastnoisy.shards.sources.origins import NOWHERE, Files
 from fastnoisy.shards.sources.walking import find_images
 from fastnoisy.storage.table_reading import read_records
+from fastnoisy.storage.text_table import NoKeyColumnError
 from fastnoisy.storage.urls import Place
 
 
@@ -34,14 +37,37 @@ def list_inputs(place: Place) -> list[Item]:
         if not (items := items + [item for tar in web_tars.find_tars(place) for item in _tar(tar)]):
             raise FastnoisyError(f"{place} has no images in it.")
         return items
-    if place.name.casefold().endswith(web_tars.TAR_ENDINGS):
+    name = place.name.casefold()
+    if name.endswith(ARCHIVE_ENDINGS) and not name.endswith(".tar") and place.is_file():
+        return _archive(place)
+    if name.endswith(web_tars.TAR_ENDINGS):
         return [item for tar in expand_tars(place) for item in _tar(tar)]
     if not place.is_file():
-        raise FastnoisyError(f"{place} does not exist. Name images, folders, tars, a table or a data set.")
+        raise FastnoisyError(f"{place} does not exist. Name images, folders, archives, a table or a data set.")
+    if name.endswith(TABLE_ENDINGS):
+        return _table(place)
+    return [Item(str(place), None, partial(Files(place.parent).read, place.name, NOWHERE))]
+
+
+def _archive(place: Place) -> list[Item]:
+    folder = open_folder(place)
+    files = Files(folder)
+    items = [Item(f"{place.name}/{name}", None, partial(files.read, name, NOWHERE)) for name in find_images(folder)]
+    if not items:
+        raise FastnoisyError(f"{place} has no images in it.")
+    return items
+
+
+def _table(place: Place) -> list[Item]:
+    """With a `path` column, every row gets a row of output. Any other table is read as `shard` reads it."""
+    try:
+        rows = [cells for _, cells in read_records(place, lambda _: ["path", "label"])]
+    except NoKeyColumnError:
+        listing = read_source(place, Columns())
+        names = [*listing.classes, None]  # ABSENT indexes the last
+        columns = zip(listing.keys.to_pylist(), listing.given.tolist(), listing.place.tolist(), strict=True)
+        return [Item(key, names[given], partial(listing.origin.read, key, at)) for key, given, at in columns]
     files = Files(place.parent)
-    if not place.name.casefold().endswith((".csv", ".tsv", ".jsonl", ".ndjson", ".parquet")):
-        return [Item(str(place), None, partial(files.read, place.name, NOWHERE))]
-    rows = (cells for _, cells in read_records(place, lambda _: ["path", "label"]))
     return [Item(path, class_name(label), partial(files.read, key_of(path), NOWHERE)) for path, label in rows]
 
 
