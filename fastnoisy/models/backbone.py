@@ -92,11 +92,12 @@ def _create(
         arguments: dict[str, Any] = architecture.arguments | ({"drop_rate": dropout} if dropout else {})
         if image_size and architecture.fixed_side() not in (None, image_size):
             arguments["img_size"] = image_size
+        options: dict[str, Any] = arguments | {"num_classes": 0}
         if pretrained:
-            net = timm.create_model(name, pretrained=True, **arguments | {"num_classes": 0})
+            net = timm.create_model(name, pretrained=True, **options)
         else:
             overlay = architecture.config or None
-            net = timm.create_model(architecture.name, pretrained_cfg_overlay=overlay, **arguments | {"num_classes": 0})
+            net = timm.create_model(architecture.name, pretrained_cfg_overlay=overlay, **options)
         return net, replace(architecture, arguments=arguments)
     except FastnoisyError:
         raise
