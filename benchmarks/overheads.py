@@ -58,7 +58,10 @@ def methods(data: Path) -> dict[str, Any]:
         rows = (48,) if len(method.start_epoch(6, method.stages()[-1])) == 1 else (32, 16)
         images = torch.randn(48, 3, 64, 64).to(pixels_of(method, world).dtype, memory_format=torch.channels_last)
         batch = Batch(images, torch.from_numpy(labels.with_both()[:48]), torch.full((48,), 1 / 48), rows)
-        steps[name] = partial(trainer._step, itertools.repeat(batch), 0.1, 0.3), len(method.module.backbones())
+        steps[name] = (
+            partial(trainer._step, map(method.before, itertools.repeat(batch)), 0.1, 0.3),
+            len(method.module.backbones()),
+        )
     for _ in range(15):
         for name, (step, backbones) in steps.items():
             started = time.process_time()

@@ -79,6 +79,7 @@ def browser(tmp_path_factory):
     for flag in [
         *quiet.split(),
         "disable-sync",
+        "disable-smooth-scrolling",  # or a click races the scroll that a key has started
         "window-size=1280,900",
         *(["no-sandbox"] if os.geteuid() == 0 else []),
     ]:

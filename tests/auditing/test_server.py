@@ -10,6 +10,7 @@ import sys
 import time
 import urllib.request
 from contextlib import closing, contextmanager
+from functools import partial
 
 import pytest
 from helpers import ROOT, contents, write_files
@@ -217,7 +218,8 @@ def test_a_killed_server_loses_nothing(workplace):
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     for sample, stop in enumerate([signal.SIGKILL, signal.SIGINT]):
         environment = os.environ | {"PYTHONPATH": str(ROOT)}
-        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment) as server:
+        listen = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a job in the background would ignore it
+        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment, preexec_fn=listen) as server:
             try:
                 address = server.stdout.readline().split()[-1]
                 assert address.startswith("http://127.0.0.1:")

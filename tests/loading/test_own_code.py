@@ -66,6 +66,7 @@ def test_a_dataset_in_object_storage_can_be_sent_to_a_worker(corrected):
 def on_ranks(monkeypatch, ranks, *arguments, **options):
     """Return each rank's batches."""
     found = []
+    monkeypatch.setattr("torch.distributed.is_initialized", lambda: False)  # DeepSpeed's tests leave a group of one
     for rank in range(ranks):
         monkeypatch.setenv("RANK", str(rank))
         monkeypatch.setenv("WORLD_SIZE", str(ranks))

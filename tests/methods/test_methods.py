@@ -101,6 +101,7 @@ def test_ce_is_cross_entropy_and_ignores_filler_rows():
 def test_no_method_breaks_the_graph(name, kernels):
     torch.compiler.reset()
     method, batch = build(name, GIVEN, TRUE, kernels=kernels), batch_of(6, 4)
+    batch = method.before(batch)
     forward, loss = (
         torch.compile(f, fullgraph=True, backend="aot_eager") for f in (method.module.train(), method.loss)
     )

@@ -179,7 +179,8 @@ def test_wilson_interval(correct, samples):
 AWKWARD = {
     "no noise": [(n % 3, n % 3, n % 3 if n < 9 else "", "train") for n in range(30)] + [(0, 0, 0, "val")],
     "100 to 1": [(n == 0, int(n == 0), int(n == 0) if n < 9 else "", "train") for n in range(101)] + [(0, 0, 0, "val")],
-    "an absent class": [(n % 2, n % 3 % 2, n % 2 if n < 9 else "", "train") for n in range(30)] + [(2, 2, 2, "val")],
+    "an absent class": [(n % 2, n % 3 % 2, n % 2 if n < 9 else "", "train") for n in range(30)]
+    + [(n, n, n, "val") for n in range(3)],
 }
 
 
