@@ -1,6 +1,7 @@
 """auto and its teacher, end to end."""
 
 import json
+import os
 import shutil
 
 import micro_model  # noqa: F401
@@ -8,7 +9,7 @@ import numpy as np
 import pytest
 import timm
 import torch
-from helpers import TINY, metrics, write_table
+from helpers import ROOT, TINY, metrics, python, write_table
 from run_jobs import signalled_at, stopped_after
 from runs import assert_same_weights, train
 from safetensors.torch import load_file, save_file
@@ -18,6 +19,7 @@ from fastnoisy import FastnoisyError
 from fastnoisy.distributed.world import World
 from fastnoisy.loading.batches import Batch
 from fastnoisy.methods.skipping import Skipping
+from fastnoisy.shards.dataset import Dataset
 from fastnoisy.training.checkpoints import read
 from fastnoisy.training.trained import Trained
 
@@ -37,8 +39,6 @@ def noisy(tmp_path_factory):
 
 
 def share_of_right_targets(data, run):
-    from fastnoisy.shards.dataset import Dataset
-
     dataset = Dataset(data)
     state, _ = read(max(run.glob("checkpoint-*")))
     ids = dataset.split("train")
@@ -121,3 +121,14 @@ def test_auto_is_good_before_its_first_step_and_resumes_from_there(data, tmp_pat
     assert_same_weights(tmp_path / "cut", tmp_path / "whole")
     probe = metrics(tmp_path / "whole")[0]
     assert (probe["stage"], probe["step"], probe["val_accuracy"] > 0.9) == ("probe", 0, True)
+
+
+def test_two_ranks_share_the_teacher_and_resume(noisy, tmp_path, pretrained_model):
+    job = TINY | {"method": "auto", "model": pretrained_model, "pretrained": True, "teacher": pretrained_model}
+    job |= {"data": str(noisy), "run": str(tmp_path / "run"), "epochs": 4, "averaging": 0.5, "auto": {"skip": 0.5}}
+    environment = os.environ | {"PYTHONPATH": str(ROOT), "FASTNOISY_CACHE": str(tmp_path / "cache")}
+    done = python(ROOT / "tests/support/run_jobs.py", json.dumps([job | {"signal": 10}, job]), ranks=2, env=environment)
+    stopped, summary = json.loads(done.stdout)
+    assert (stopped, summary["ranks"]) == (None, 2)
+    assert summary["teacher"]["val_accuracy"] > 0.95
+    assert share_of_right_targets(noisy, tmp_path / "run") > 0.95
