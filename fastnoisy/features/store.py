@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -84,16 +85,32 @@ def stored_features(
     Once `stop_signal` returns a signal's number on any rank, the work so far is stored and PreemptedError is raised.
     """
     store = Parts(world.on_main(lambda: encoder.key))
+    found = _look_up(dataset, ids, store, world)
+    if len(found.missing):
+        _compute(dataset, found.missing, encoder, world, store, stop_signal)
+        found = _look_up(dataset, ids, store, world)
+    if len(found.missing):
+        raise FastnoisyError(f"Features went missing from {store.folder} as they were written. Repeat the command.")
+    return found.features
+
+
+def missing_ids(dataset: Dataset, ids: np.ndarray, encoder: Encoder, world: World) -> np.ndarray:
+    """Return the sorted ids whose features `stored_features` would compute. Every rank makes this call."""
+    return _look_up(dataset, ids, Parts(world.on_main(lambda: encoder.key)), world).missing
+
+
+class _Found(NamedTuple):
+    features: Features
+    missing: np.ndarray
+    """One id for each image that some node lacks."""
+
+
+def _look_up(dataset: Dataset, ids: np.ndarray, store: Parts, world: World) -> _Found:
     digests, firsts, image_of = np.unique(dataset.digests[ids], return_index=True, return_inverse=True)
     paths, parts, rows = store.find(digests)
-    is_missing_here = parts == NOT_STORED
-    is_missing = world.sum(torch.from_numpy(is_missing_here).to(world.device, torch.int32)).cpu().numpy() > 0
-    if is_missing.any():
-        _compute(dataset, np.sort(ids[firsts[is_missing]]), encoder, world, store, stop_signal)
-        paths, parts, rows = store.find(digests)
-    if (parts == NOT_STORED).any():
-        raise FastnoisyError(f"Features went missing from {store.folder} as they were written. Repeat the command.")
-    return Features(ids, world.device, paths, parts[image_of], rows[image_of])
+    is_missing = world.sum(torch.from_numpy(parts == NOT_STORED).to(world.device, torch.int32)).cpu().numpy() > 0
+    features = Features(ids, world.device, paths, parts[image_of], rows[image_of])
+    return _Found(features, np.sort(ids[firsts[is_missing]]))
 
 
 def _compute(
@@ -101,7 +118,7 @@ def _compute(
 ) -> None:
     unsaved = _Unsaved(dataset, world, store)
     with Meter(f"Features of {encoder.model}", len(ids)) as meter:
-        for batch_ids, features, is_last in _encode(dataset, ids, encoder, world):
+        for batch_ids, features, is_last in encode(dataset, ids, encoder, world):
             unsaved.add(batch_ids, features)
             meter.advance(len(batch_ids) * world.size)
             signal, is_due = world.vote([stop_signal(), unsaved.is_due()])()
@@ -111,7 +128,7 @@ def _compute(
                 raise PreemptedError.by(signal, "with the features so far stored")
 
 
-def _encode(
+def encode(
     dataset: Dataset, ids: np.ndarray, encoder: Encoder, world: World
 ) -> Iterator[tuple[torch.Tensor, torch.Tensor, bool]]:
     """Yield the ids and fp16 features of this rank's batches, and whether each is the last.

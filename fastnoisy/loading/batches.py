@@ -35,3 +35,9 @@ class Batch:
     """A row for each image, if the method's `before` sets them."""
     host_ids: np.ndarray | None = None
     """The ids again, for `before` to read without waiting for the device."""
+
+
+def to_device(values: np.ndarray, device: torch.device) -> torch.Tensor:
+    """Copy a batch's worth of values. From pinned memory, the copy does not wait for the steps in a GPU's queue."""
+    tensor = torch.from_numpy(values)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)

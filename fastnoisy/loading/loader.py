@@ -15,7 +15,7 @@ from fastnoisy.distributed.workers import usable_cores
 from fastnoisy.errors import FastnoisyError
 from fastnoisy.kernels.dispatch import INTERPRETED, use_triton
 from fastnoisy.loading.augmentation import augment
-from fastnoisy.loading.batches import Batch
+from fastnoisy.loading.batches import Batch, to_device
 from fastnoisy.loading.cpu_decoder import CpuDecoder
 from fastnoisy.loading.decoder import Decoder, Pixels
 from fastnoisy.loading.images import Images
@@ -140,9 +140,8 @@ class Loader:
             return self._load(plan), self._stream.record_event()
 
     def _load(self, plan: Plan) -> Batch:
-        ids, weights = (torch.from_numpy(values) for values in (plan.ids, plan.weights))
-        if self._on_gpu:
-            ids, weights = (values.pin_memory().to(self._device, non_blocking=True) for values in (ids, weights))
+        ids = to_device(plan.ids, self._device)
+        weights = to_device(plan.weights, self._device)
         images = self._decode(plan)
         if plan.augmentation is not None:
             augment(images, plan.augmentation, self._reference.pixels.scale, self._reference.pixels.shift)

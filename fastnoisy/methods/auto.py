@@ -16,17 +16,18 @@ from torch import nn
 from torch.nn import functional as F
 
 from fastnoisy.features import Encoder
-from fastnoisy.loading.batches import Batch, Stream
+from fastnoisy.loading.batches import Batch, Stream, to_device
 from fastnoisy.methods.base import VERIFIED_FOR_EACH_CLASS, Method, Services, Stage, Tensors, cross_entropy, one_hot
 from fastnoisy.methods.confusion import check_size
-from fastnoisy.methods.sample_table import SampleTable
 from fastnoisy.methods.skipping import Skipping
+from fastnoisy.methods.target_table import TargetTable
 from fastnoisy.methods.teacher import TARGET_WIDTH, Teacher
 from fastnoisy.models.backbone import Backbone
 from fastnoisy.models.classifier import Classifier
 from fastnoisy.posterior import Beliefs, Samples, choose_fitted, fit_linear_head, fit_pooled
 from fastnoisy.settings import Settings
 from fastnoisy.shards.labels import Labels
+from fastnoisy.storage.arrays import blocks, difference, filtered
 
 _REFRESH_PRETRAINED = (0.5,)
 _REFRESH_FROM_SCRATCH = (0.3, 0.45, 0.6, 0.75)
@@ -98,13 +99,13 @@ class Auto(Method):
         samples = len(labels.given)
         self.labels = labels
         self.services = services
-        self.ids = np.union1d(labels.with_any(), np.flatnonzero(labels.unlabelled | labels.junk))
+        self.ids = labels.visible()
         self.clean_ids = labels.without_reviewed().with_verified()
-        self.best = torch.tensor(labels.best(), device=services.device).long()
-        self.targets = self.state.targets = SampleTable(samples, self.classes, services.cluster)
-        self.skipping = self.state.skipping = Skipping(samples, settings.auto.skip, services.cluster)
+        self.targets = self.state.targets = TargetTable(samples, self.classes, services.cluster)
+        self.skipping = None
+        if settings.auto.skip:
+            self.skipping = self.state.skipping = Skipping(samples, settings.auto.skip, services.cluster)
         self.teacher_share = self.remember("teacher_share", torch.zeros((), device=services.device))
-        self.has_posterior = False
         self.teacher = None
         if settings.has_teacher:
             self.teacher = Teacher(Encoder(str(settings.teacher), settings.teacher_size), self.ids, services)
@@ -115,6 +116,10 @@ class Auto(Method):
         shares = _REFRESH_PRETRAINED if self.probes else _REFRESH_FROM_SCRATCH
         ends = {max(round(share * self.tuning), 1) for share in shares}
         self.refreshes = {self.probes + end - 1 for end in ends if end < self.tuning or not self.probes}
+
+    @property
+    def has_posterior(self) -> bool:
+        return self.targets.is_written
 
     def stages(self) -> list[Stage]:
         settings = self.settings
@@ -130,30 +135,34 @@ class Auto(Method):
     def start_epoch(self, epoch: int, stage: Stage) -> list[Stream]:
         if stage.name == "probe":
             return []
-        self.has_posterior = bool(self.targets.values.any())
         if self.teacher is not None and not self.has_posterior:
             self._fit_posterior(with_student=False)
         if stage.name == "verified":
             return [self.main_stream(self.clean_ids)]
         ids = self._usable()
-        return [self.main_stream(ids[self.skipping.weights.cpu().numpy()[ids] > 0])]
+        return [self.main_stream(ids if self.skipping is None else self.skipping.staying(ids))]
 
     def _usable(self) -> np.ndarray:
         """Return the ids that have a target."""
         if not self.has_posterior:
             return self.labels.with_any()
-        mass = self.targets.values.sum(1).cpu().numpy()[self.ids]
-        return self.ids[mass >= min(_LEAST_MASS, mass.max())]
+        largest = max(self.targets.sums(self.ids[rows]).max() for rows in blocks(len(self.ids)))
+        return filtered(self.ids, lambda ids: self.targets.sums(ids) >= min(_LEAST_MASS, largest))
 
     def before(self, batch: Batch) -> Batch:
-        targets = self.targets.read(batch.ids) if self.has_posterior else one_hot(self.best[batch.ids], self.classes)
+        ids = batch.host_ids
+        assert ids is not None
+        if self.has_posterior:
+            targets = self.targets.read(ids)
+        else:
+            targets = one_hot(to_device(self.labels.best(ids), self.services.device), self.classes)
         if self.teacher is not None and self.module.projection is not None:
-            assert batch.host_ids is not None
-            targets = torch.cat([targets, self.teacher.targets(batch.host_ids)], 1)
-        return replace(batch, targets=targets, weights=batch.weights * self.skipping.weights[batch.ids])
+            targets = torch.cat([targets, self.teacher.targets(ids)], 1)
+        weights = batch.weights if self.skipping is None else batch.weights * self.skipping.weights[batch.ids]
+        return replace(batch, targets=targets, weights=weights)
 
     def between(self, outputs: Tensors, batch: Batch) -> Tensors:
-        if self.settings.auto.skip:
+        if self.skipping is not None:
             assert batch.targets is not None
             predicted = outputs[0].detach().log_softmax(1)
             self.skipping.observe(batch, F.kl_div(predicted, batch.targets[:, : self.classes], reduction="none").sum(1))
@@ -173,10 +182,10 @@ class Auto(Method):
         if epoch < self.probes:
             self._start_student(*self._fit_posterior(with_student=True))
             return
-        if self.settings.auto.skip and epoch + 2 < self.probes + self.tuning:  # the last epoch has every sample
-            self.skipping.draw(self._usable(), self.settings.seed, epoch)
-        else:
+        if self.skipping is not None:
             self.skipping.reset()
+            if epoch + 2 < self.probes + self.tuning:  # the last epoch has every sample
+                self.skipping.draw(self._usable(), self.settings.seed, epoch)
         if epoch in self.refreshes and not (self.probes and self.teacher_share >= _STRONG_TEACHER):
             self._fit_posterior(with_student=True)
 
@@ -190,9 +199,8 @@ class Auto(Method):
             return [Samples.of(each, ids, self.labels) for each in features]
 
         def store(ids: np.ndarray, chunk: list[Samples]) -> None:
-            places = torch.from_numpy(ids).to(self.services.device)
             posterior = model.posterior(chunk).dense(self.classes)
-            self.targets.write_everywhere(places, self.targets.read(places).lerp(posterior, share))
+            write(ids, self.targets.read(ids).lerp(posterior, share))
 
         fitted = choose_fitted(self.ids, self.labels, self.classes, self.settings.seed)
         fitted_views = views(fitted)
@@ -204,13 +212,13 @@ class Auto(Method):
             self.teacher_share.fill_(model.shares[0] if self.teacher is not None else 0)
             self.services.cluster.average([self.teacher_share])
         rows = _CHUNK_ELEMENTS // max(self.classes, self.module.backbone.features)
-        for start in range(0, len(fitted), rows):
-            chunk = slice(start, start + rows)
-            store(fitted[chunk], [Samples(*(column[chunk] for column in view)) for view in fitted_views])
-        others = np.setdiff1d(self.ids, fitted, assume_unique=True)
-        for start in range(0, len(others), rows):
-            store(others[start : start + rows], views(others[start : start + rows]))
-        self.has_posterior = True
+        others = difference(self.ids, fitted)
+        with self.targets.rewriting() as write:
+            for start in range(0, len(fitted), rows):
+                chunk = slice(start, start + rows)
+                store(fitted[chunk], [Samples(*(column[chunk] for column in view)) for view in fitted_views])
+            for start in range(0, len(others), rows):
+                store(others[start : start + rows], views(others[start : start + rows]))
         return fitted, fitted_views[-1].features
 
     def _start_student(self, ids: np.ndarray, features: torch.Tensor) -> None:
@@ -227,7 +235,7 @@ class Auto(Method):
         self.services.assign(weights)
 
     def _fit_head(self, ids: np.ndarray, features: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        targets = Beliefs(*self.targets.candidates(torch.from_numpy(ids).to(features.device)))
+        targets = Beliefs(*self.targets.candidates(ids))
         return fit_linear_head(features, targets, self.classes)
 
     def teacher_head(self) -> tuple[torch.Tensor, torch.Tensor] | None:

@@ -12,6 +12,7 @@ from fastnoisy.distributed.world import World
 from fastnoisy.loading.batches import Batch
 from fastnoisy.methods.sample_table import SampleTable
 from fastnoisy.randomness import uniform
+from fastnoisy.storage.arrays import filtered
 
 
 class Skipping(nn.Module):
@@ -34,6 +35,11 @@ class Skipping(nn.Module):
         stays = torch.from_numpy(uniform(ids, *key, "skip") >= self._probability).to(losses.device)
         self.reset()
         self.weights[places] = torch.where(losses < losses.mean(), stays / (1 - self._probability), 1.0)
+
+    def staying(self, ids: np.ndarray) -> np.ndarray:
+        """Return those of the sorted ids that take part in this epoch."""
+        stays = (self.weights > 0).cpu().numpy()
+        return filtered(ids, lambda some: stays[some])
 
     def reset(self) -> None:
         self.weights.fill_(1)

@@ -8,7 +8,7 @@ from torch.nn import functional as F
 
 from fastnoisy.features import Encoder, Features
 from fastnoisy.methods.base import Services
-from fastnoisy.randomness import shuffled
+from fastnoisy.randomness import Shuffled
 
 TARGET_WIDTH = 512
 """Any teacher's features are rotated into this many, so that a student can be built without its teacher."""
@@ -30,7 +30,8 @@ class Teacher:
 
     @cached_property
     def _centre(self) -> torch.Tensor:
-        return self.features.tensor(shuffled(self._ids, "teacher")[:_SAMPLES_FOR_MEAN]).float().mean(0)
+        drawn = Shuffled(self._ids, "teacher").take(np.arange(min(_SAMPLES_FOR_MEAN, len(self._ids))))
+        return self.features.tensor(drawn).float().mean(0)
 
     @cached_property
     def _rotation(self) -> torch.Tensor:

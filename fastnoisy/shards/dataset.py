@@ -161,7 +161,7 @@ class Dataset:
         if size > len(self) or self.classes[: len(classes)] != classes:
             return
         earlier = copy.copy(self)
-        for name in ("digests", "copies", "groups", "came_verified"):
+        for name in ("digests", "copies", "groups", "came_verified", "_fingerprint"):
             vars(earlier).pop(name, None)
         earlier.classes = classes
         earlier.shard = self.shard[:size]
@@ -175,6 +175,7 @@ class Dataset:
         has_left[dropped[dropped < size]] = False
         is_val = np.array([shard["name"].startswith("val") for shard in self.manifest["shards"]])
         restored = copy.copy(earlier)
+        vars(restored).pop("_fingerprint", None)
         restored._split = earlier._split.copy()
         restored._split[has_left] = np.where(is_val[earlier.shard[has_left]], VAL, TRAIN)
         yield restored
@@ -212,6 +213,10 @@ class Dataset:
 
     def fingerprint(self) -> str:
         """Return a digest of all that training depends on: the classes, the images, the splits and the labels."""
+        return self._fingerprint
+
+    @cached_property
+    def _fingerprint(self) -> str:
         shards = [shard["sha256"] for shard in self.manifest["shards"]]
         digest = hashlib.sha256(repr((self.classes, shards)).encode())
         columns = [self._split, self.labels.given, self.labels.verified]

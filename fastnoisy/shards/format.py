@@ -1,7 +1,10 @@
 """Names and types of the on-disk format, which docs/data.md describes."""
 
+import hashlib
+import os
 from collections.abc import Sequence
-from typing import Any
+from pathlib import Path
+from typing import Any, BinaryIO
 
 import numpy as np
 import pyarrow as pa
@@ -9,7 +12,7 @@ import xxhash
 
 from fastnoisy.errors import FastnoisyError
 from fastnoisy.shards import fingerprints
-from fastnoisy.storage.files import read_json
+from fastnoisy.storage.files import file_entry, read_json
 from fastnoisy.storage.urls import Place
 
 FORMAT = "fastnoisy-shards"
@@ -78,6 +81,24 @@ def fingerprint_rows(column: pa.ChunkedArray) -> np.ndarray:
         array.buffers()[1] or b"", fingerprints.DTYPE, (array.offset + len(array)) * fingerprints.LENGTH
     )
     return rows.reshape(-1, fingerprints.LENGTH)[array.offset :]
+
+
+def index_entry(name: str, path: Path) -> dict[str, Any]:
+    """Return the manifest's entry for an index that was written with `write_page_checksum=True`.
+
+    With the footer's checksum beside the pages' own, a reader can check just the columns that it reads.
+    """
+    with path.open("rb") as file:
+        return file_entry(name, path) | {"footer_sha256": footer_sha256(file)}
+
+
+def footer_sha256(file: BinaryIO) -> str:
+    """A Parquet file ends with its footer, the footer's length in 4 bytes, and a mark of 4 bytes."""
+    end = file.seek(0, os.SEEK_END)
+    file.seek(max(end - 8, 0))
+    length = int.from_bytes(file.read(4), "little")
+    file.seek(max(end - 8 - length, 0))
+    return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[arg-type]
 
 
 def read_manifest(folder: Place) -> dict[str, Any]:

@@ -6,6 +6,9 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from fastnoisy.shards.format import ABSENT
+from fastnoisy.storage.arrays import ids_where, variant
+
+_ALL = slice(None)
 
 
 @dataclass(frozen=True)
@@ -45,33 +48,54 @@ class Labels:
         """A number for each id, shared by what must stay on one side: copies, joined with the user's groups."""
         return self.copies if self.read_groups is None else self.read_groups()
 
-    def best(self) -> np.ndarray:
-        """Return the verified label where there is one, and otherwise the given label."""
-        return np.where(self.verified != ABSENT, self.verified, self.given)
+    def best(self, ids: np.ndarray | slice = _ALL) -> np.ndarray:
+        """Return the verified label where there is one, and otherwise the given label: of all samples, or of `ids`."""
+        verified = self.verified[ids]
+        return np.where(verified != ABSENT, verified, self.given[ids])
 
     def with_given(self) -> np.ndarray:
-        return np.flatnonzero(self.given != ABSENT)
+        return ids_where(len(self.given), self._has_given)
 
     def with_verified(self) -> np.ndarray:
-        return np.flatnonzero(self.verified != ABSENT)
+        return ids_where(len(self.given), self._has_verified)
 
     def with_both(self) -> np.ndarray:
-        return np.flatnonzero((self.given != ABSENT) & (self.verified != ABSENT))
+        return ids_where(len(self.given), lambda rows: self._has_given(rows) & self._has_verified(rows))
 
     def with_any(self) -> np.ndarray:
-        return np.flatnonzero(self.best() != ABSENT)
+        return ids_where(len(self.given), self._has_any)
+
+    def visible(self) -> np.ndarray:
+        """Return the ids that have a label, are unlabelled or are junk: all but the hidden and the dropped ones."""
+        return ids_where(len(self.given), lambda rows: self._has_any(rows) | self.unlabelled[rows] | self.junk[rows])
+
+    def _has_given(self, rows: slice) -> np.ndarray:
+        return self.given[rows] != ABSENT
+
+    def _has_verified(self, rows: slice) -> np.ndarray:
+        return self.verified[rows] != ABSENT
+
+    def _has_any(self, rows: slice) -> np.ndarray:
+        return self._has_given(rows) | self._has_verified(rows)
 
     def only(self, ids: np.ndarray) -> "Labels":
         """Return the labels of `ids`, with every other sample's hidden."""
         kept = np.zeros(len(self.given), bool)
         kept[ids] = True
+
+        def hidden(column: np.ndarray) -> np.ndarray:
+            return variant(column, lambda rows: np.where(kept[rows], column[rows], ABSENT))
+
+        def unset(flags: np.ndarray) -> np.ndarray:
+            return variant(flags, lambda rows: kept[rows] & flags[rows])
+
         return replace(
             self,
-            given=np.where(kept, self.given, ABSENT),
-            verified=np.where(kept, self.verified, ABSENT),
-            reviewed=kept & self.reviewed,
-            unlabelled=kept & self.unlabelled,
-            junk=kept & self.junk,
+            given=hidden(self.given),
+            verified=hidden(self.verified),
+            reviewed=unset(self.reviewed),
+            unlabelled=unset(self.unlabelled),
+            junk=unset(self.junk),
         )
 
     def first(self, count: int) -> "Labels":
@@ -81,11 +105,12 @@ class Labels:
 
     def without_verified(self) -> "Labels":
         """Hide the verified labels. A reviewer's correction takes the place of the given label that it corrects."""
-        given = np.where(self.reviewed, self.verified, self.given)
-        return replace(self, given=given, verified=np.full_like(self.verified, ABSENT))
+        given = variant(self.given, lambda rows: np.where(self.reviewed[rows], self.verified[rows], self.given[rows]))
+        return replace(self, given=given, verified=np.broadcast_to(np.array(ABSENT, given.dtype), given.shape))
 
     def without_reviewed(self) -> "Labels":
         """Return the labels from which the noise can be estimated without bias."""
-        return replace(
-            self, verified=np.where(self.reviewed, ABSENT, self.verified), reviewed=np.zeros_like(self.reviewed)
-        )
+        if not self.reviewed.any():
+            return self
+        verified = variant(self.verified, lambda rows: np.where(self.reviewed[rows], ABSENT, self.verified[rows]))
+        return replace(self, verified=verified, reviewed=np.zeros(len(verified), bool))

@@ -94,11 +94,16 @@ class Output:
                 publish(stage / name, self.folder / name)
             self._write(new)
 
-    def claim(self, names: Collection[str]) -> None:
-        """Record names before their files or folders are written, by any rank. Fail if a name is taken already."""
+    def check_claim(self, names: Collection[str]) -> Record:
+        """Fail unless `claim(names)` would be allowed. Return the record."""
         record = self._read()
         if taken := self._present(set(names) - record.keys()):
             raise self._refusal(taken[0], record)
+        return record
+
+    def claim(self, names: Collection[str]) -> None:
+        """Record names before their files or folders are written, by any rank. Fail if a name is taken already."""
+        record = self.check_claim(names)
         self._write(dict(sorted((record | dict.fromkeys(names)).items())))
 
     @contextmanager

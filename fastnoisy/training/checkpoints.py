@@ -9,22 +9,17 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 
 from fastnoisy.console import say
 from fastnoisy.errors import FastnoisyError
 from fastnoisy.models.weights import checksum
-from fastnoisy.storage.files import atomic, local_copy
+from fastnoisy.storage.files import atomic
 from fastnoisy.storage.urls import Place
+from fastnoisy.training import attachments
 from fastnoisy.training.run_folder import RunFolder
+from fastnoisy.training.tensor_files import DamagedError, State, read_tensors, write_tensors
 
-State = Mapping[str, torch.Tensor]
 _KEYS_SHOWN = 5
-
-
-class DamagedError(FastnoisyError):
-    """A file's bytes are not those that were written."""
 
 
 @dataclass
@@ -70,15 +65,26 @@ def copied(state: State) -> dict[str, torch.Tensor]:
 
 
 def read(path: Place) -> tuple[dict[str, torch.Tensor], Position]:
-    with local_copy(path) as local:
-        try:
-            with safe_open(local, "pt") as file:
-                state, notes = {name: file.get_tensor(name) for name in file.keys()}, file.metadata()  # noqa: SIM118
-            if "xxh3" in notes and notes["xxh3"] != checksum(state, notes["position"]):  # format version 1 has none
-                raise ValueError("it does not match its checksum")
-            return state, Position(**json.loads(notes["position"]))
-        except (SafetensorError, KeyError, TypeError, ValueError) as error:
-            raise DamagedError(f"{path} is damaged, or not fastnoisy's ({error}). Restore it from a copy.") from error
+    """Return what the file itself holds, without its attachments."""
+    state, notes = read_tensors(path)
+    try:
+        if "xxh3" in notes and notes["xxh3"] != _checksum(state, notes):  # format version 1 has none
+            raise ValueError("it does not match its checksum")
+        return state, Position(**json.loads(notes["position"]))
+    except (KeyError, TypeError, ValueError) as error:
+        raise DamagedError.of(path, error) from error
+
+
+def read_whole(path: Place) -> tuple[dict[str, torch.Tensor], Position]:
+    """Return a checkpoint's state with that of its attachments, all checked."""
+    state, position = read(path)
+    for prefix, name in attachments.named_by(path).items():
+        state |= prefixed(prefix, attachments.read(path.parent / name))
+    return state, position
+
+
+def _checksum(state: State, notes: dict[str, str]) -> str:
+    return checksum(state, notes["position"] + notes.get(attachments.NOTE, ""))
 
 
 def check_fit(path: Place, saved: State, network: State) -> None:
@@ -100,41 +106,33 @@ def check_fit(path: Place, saved: State, network: State) -> None:
         )
 
 
-def newest_whole(folder: RunFolder) -> str | None:
-    """Return the name of the checkpoint to resume from. Damaged ones after it are removed, if there is one."""
+def newest_whole(folder: RunFolder, *, read_only: bool = False) -> str | None:
+    """Return the name of the checkpoint to resume from. Damaged ones after it are removed, unless `read_only`."""
     damaged: dict[Place, DamagedError] = {}
     for path in reversed(folder.checkpoints()):
         try:
-            read(path)
+            read_whole(path)
         except DamagedError as error:
             damaged[path] = error
             continue
-        for other in damaged:
-            say(f"{other} is damaged. Falling back to {path.name}.")
-        folder.output.remove(other.name for other in damaged)
+        for other, fault in damaged.items():
+            say(f"{other} is damaged. Falling back to {path.name}. {fault}")
+        if not read_only:
+            folder.output.remove(other.name for other in damaged)
         return path.name
     if damaged:
         raise next(iter(damaged.values()))
     return None
 
 
-def write_tensors(staged: Path, state: State, notes: dict[str, str]) -> None:
-    """Write into an output's staging folder, which also catches safetensors' own temporary file."""
-    staged.touch()
-    mode = staged.stat().st_mode  # safetensors makes its files private, whatever the umask
-    try:
-        save_file(dict(state), staged, {"format": "pt", **notes})
-    except SafetensorError as error:
-        raise FastnoisyError(
-            f"{staged} cannot be written ({error}). The earlier files are intact; free some space."
-        ) from error
-    staged.chmod(mode)
-
-
-def write(folder: RunFolder, path: Place, state: State, position: Position) -> None:
-    text = json.dumps(asdict(position))
+def write(
+    folder: RunFolder, path: Place, state: State, position: Position, attached: dict[str, str] | None = None
+) -> None:
+    notes = {"position": json.dumps(asdict(position))}
+    if attached:
+        notes[attachments.NOTE] = json.dumps(attached)
     with folder.output.adding(path.name) as staged:
-        write_tensors(staged, state, {"position": text, "xxh3": checksum(state, text)})
+        write_tensors(staged, state, notes | {"xxh3": _checksum(state, notes)})
 
 
 def publish_weights(folder: RunFolder, state: State, position: Position) -> None:
@@ -154,23 +152,31 @@ def publish_weights(folder: RunFolder, state: State, position: Position) -> None
 
 
 class CheckpointWriter:
-    """Writes in the background. The checkpoint comes first, so a resumed run can always publish its weights again."""
+    """Writes in the background, in an order that a kill may cut anywhere.
+
+    Attachments come before the checkpoint that names them, and go after the last one that does. The checkpoint comes
+    before the published weights, so a resumed run can always publish them again.
+    """
 
     def __init__(self, folder: RunFolder, keep: int, before_writing: Callable[[], None]) -> None:
         self._folder = folder
         self._keep = keep
         self._before_writing = before_writing
+        self.attachments = attachments.AttachmentWriter(folder)
         self._thread = ThreadPoolExecutor(1, "checkpoint")
         self._pending: Future | None = None
 
-    def save(self, state: State, position: Position) -> None:
+    def save(self, state: State, position: Position, lasting: Mapping[str, State]) -> None:
+        """`lasting` has the attachments by prefix. They are not copied, so they must never change in place."""
         self.wait()
-        self._pending = self._thread.submit(self._save, copied(state), replace(position))
+        self._pending = self._thread.submit(self._save, copied(state), replace(position), dict(lasting))
 
-    def _save(self, state: State, position: Position) -> None:
+    def _save(self, state: State, position: Position, lasting: Mapping[str, State]) -> None:
         self._before_writing()
-        write(self._folder, self._folder.checkpoint(position.step), state, position)
+        attached = self.attachments.write(lasting)
+        write(self._folder, self._folder.checkpoint(position.step), state, position, attached)
         self._folder.output.remove(old.name for old in self._folder.checkpoints()[: -self._keep])
+        attachments.remove_unneeded(self._folder)
         publish_weights(self._folder, state, position)
 
     def check(self) -> None:

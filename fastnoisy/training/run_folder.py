@@ -27,6 +27,9 @@ _ARCHITECTURES = ("architecture", "teacher")
 """The keys of the student's and the teacher's."""
 _CHECKPOINT = re.compile(r"checkpoint(-\d+)?\.safetensors")
 """Format version 1 has one checkpoint, with no number."""
+ATTACHMENT = re.compile(r"state-[a-z0-9-]*-[0-9a-f]{32}\.safetensors")
+ATTACHMENT_MARK = "fastnoisy-attachment"
+"""A key in the metadata of each."""
 
 
 class RunFolder:
@@ -50,6 +53,8 @@ class RunFolder:
             return []
         named = filter(_CHECKPOINT.fullmatch, entries(folder))
         saved = [name for name in named if b'"position"' in peek(folder / name)]
+        attached = filter(ATTACHMENT.fullmatch, entries(folder))
+        saved += [name for name in attached if ATTACHMENT_MARK.encode() in peek(folder / name)]
         return [*self._fixed_names(), *saved, *([self.images.name] if self.seen(record) else [])]
 
     def checkpoint(self, step: int) -> Place:
@@ -59,6 +64,10 @@ class RunFolder:
         """Return them from the oldest to the newest."""
         names = filter(_CHECKPOINT.fullmatch, entries(self.path).keys() & self.output.owned())
         return [self.path / name for name in sorted(names, key=lambda name: (len(name), name))]
+
+    def attachments(self) -> set[str]:
+        """Return the names of the files that hold the checkpoints' lasting parts."""
+        return set(filter(ATTACHMENT.fullmatch, entries(self.path).keys() & self.output.owned()))
 
     def read_record(self) -> dict[str, Any]:
         """Return run.json, with its settings as Settings, and its architectures as Architecture or None."""
@@ -87,6 +96,23 @@ class RunFolder:
         """Return the run's list of its images, if its format has one."""
         return Recorded(self.images, record["grouping"]) if record["format_version"] > _LAST_WITHOUT_IMAGES else None
 
+    def check(self, settings: Settings, dataset: Dataset) -> dict[str, Any]:
+        """Fail unless this run may start or go on in the folder. Return the record of the run to resume, or {}."""
+        earlier = self.read_record() if self.record.is_file() else {}
+        if self.checkpoints():
+            self._refuse_changes(earlier or self.read_record(), settings, dataset)  # a missing record is refused
+        else:
+            earlier = {}  # a run that died before its first checkpoint has nothing to lose, and may start afresh
+            for path in (self.last, self.best):
+                if path.is_file():
+                    raise FastnoisyError(f"{path} exists, with no checkpoint to resume from. Choose another folder.")
+        if earlier and settings.init is not None and not self.images.is_file():
+            raise FastnoisyError(
+                f"{self.images} is missing, and it listed the images of {settings.init} too. Restore it from a copy."
+            )
+        self.output.check_claim(self._fixed_names())
+        return earlier
+
     def claim(
         self,
         settings: Settings,
@@ -99,19 +125,7 @@ class RunFolder:
 
         `add_inherited` adds to the run's list of images those that its first weights were trained on.
         """
-        fingerprint = dataset.fingerprint()
-        earlier = self.read_record() if self.record.is_file() else {}
-        if self.checkpoints():
-            self._refuse_changes(self.read_record(), settings, fingerprint, dataset)
-        else:
-            earlier = {}  # a run that died before its first checkpoint has nothing to lose, and may start afresh
-            for path in (self.last, self.best):
-                if path.is_file():
-                    raise FastnoisyError(f"{path} exists, with no checkpoint to resume from. Choose another folder.")
-        if earlier and settings.init is not None and not self.images.is_file():
-            raise FastnoisyError(
-                f"{self.images} is missing, and it listed the images of {settings.init} too. Restore it from a copy."
-            )
+        earlier = self.check(settings, dataset)
         version = max(earlier.get("format_version", FORMAT_VERSION), _LAST_WITHOUT_IMAGES)
         self.output.sweep()
         self.output.claim(self._fixed_names())
@@ -125,7 +139,7 @@ class RunFolder:
             "format_version": version,
             "id": earlier.get("id") or secrets.token_hex(8),
             "data": str(dataset.folder.resolve()),
-            "fingerprint": fingerprint,
+            "fingerprint": dataset.fingerprint(),
             "grouping": grouping_of(dataset) if settings.init is None else None,
             "samples": len(dataset),
             "classes": dataset.classes,
@@ -140,7 +154,7 @@ class RunFolder:
             self.summary.unlink()  # it was given more epochs, so it is unfinished again
         return record
 
-    def _refuse_changes(self, record: dict[str, Any], settings: Settings, fingerprint: str, dataset: Dataset) -> None:
+    def _refuse_changes(self, record: dict[str, Any], settings: Settings, dataset: Dataset) -> None:
         before = flatten(asdict(record["settings"]))
         now = defining(settings)
         if self.summary.is_file() and now["epochs"] > before["epochs"]:
@@ -148,7 +162,7 @@ class RunFolder:
         changes = [
             f"{name} was {before[name]!r} and is now {value!r}" for name, value in now.items() if before[name] != value
         ]
-        if fingerprint != record["fingerprint"]:
+        if dataset.fingerprint() != record["fingerprint"]:
             changes.append(f"the images or labels in {dataset.folder} are not those that it started on")
             counts = {
                 "samples": (record.get("samples"), len(dataset)),

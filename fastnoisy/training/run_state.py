@@ -7,6 +7,7 @@ import torch
 
 from fastnoisy.distributed.world import World
 from fastnoisy.methods.base import Method
+from fastnoisy.methods.target_table import TargetTable
 from fastnoisy.training.averaging import STEPS_BETWEEN_UPDATES, WeightAverage
 from fastnoisy.training.checkpoints import Position, State, copied, prefixed, section
 from fastnoisy.training.engines.base import Engine
@@ -73,6 +74,7 @@ class RunState:
             self.load_weights(self.kept[name])
 
     def gather(self) -> dict[str, torch.Tensor]:
+        """Return all that may change in a step."""
         weights = self.weights()
         statistics = self.statistics()
         state = {}
@@ -86,11 +88,19 @@ class RunState:
         state |= prefixed("moments/", self._engine.moments() if self.position.step else {})
         for name, side_model in self.side_models.items():
             state |= prefixed(f"side/{name}/", side_model.state())
-        for name, kept in self.kept.items():
-            state |= prefixed(f"kept/{name}/", kept)
         return state
 
+    def lasting(self) -> dict[str, State]:
+        """Return, by prefix, the rest of the state: what is replaced now and then, and never changed in place."""
+        kept = {f"kept/{name}/": weights for name, weights in self.kept.items()}
+        return kept | {prefix: table.rows for prefix, table in self._target_tables().items() if table.is_written}
+
+    def _target_tables(self) -> dict[str, TargetTable]:
+        modules = self._method.state.named_modules()
+        return {f"method/{name}.": module for name, module in modules if isinstance(module, TargetTable)}
+
     def load(self, state: State, position: Position) -> None:
+        """Take back what `gather` and `lasting` gave, in one mapping."""
         self.position = position
         self.load_weights(section("weights/", state))
         self._average.load(section("average/", state))
@@ -102,6 +112,8 @@ class RunState:
             self._engine.load_moments(section("moments/", state), position.step)
         # A checkpoint of format version 1 has no state of the method, which then starts afresh.
         self._method.state.load_state_dict(section("method/", state), strict=False)
+        for prefix, table in self._target_tables().items():
+            table.load(section(prefix, state))
         for name, side_model in self.side_models.items():
             side_model.load_state(section(f"side/{name}/", state))
         for name in {key.split("/")[0] for key in section("kept/", state)}:

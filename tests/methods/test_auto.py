@@ -20,7 +20,7 @@ from fastnoisy.distributed.world import World
 from fastnoisy.loading.batches import Batch
 from fastnoisy.methods.skipping import Skipping
 from fastnoisy.shards.dataset import Dataset
-from fastnoisy.training.checkpoints import read
+from fastnoisy.training.checkpoints import read, read_whole
 from fastnoisy.training.trained import Trained
 
 TRUTH = np.arange(120) % 4
@@ -40,7 +40,7 @@ def noisy(tmp_path_factory):
 
 def share_of_right_targets(data, run):
     dataset = Dataset(data)
-    state, _ = read(max(run.glob("checkpoint-*")))
+    state, _ = read_whole(max(run.glob("checkpoint-*")))
     ids = dataset.split("train")
     rows = [int(key.partition(".")[0]) for key in dataset.keys(ids)]
     return (state["method/targets.values"][ids].argmax(1).numpy() == TRUTH[rows]).mean()
