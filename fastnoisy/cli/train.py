@@ -3,10 +3,12 @@
 import argparse
 from collections.abc import Callable
 from dataclasses import asdict
-from typing import Annotated
+from typing import Annotated, Any
 
 import fastnoisy
 from fastnoisy.cli.arguments import DataFolder, RunFolder, Unprefixed
+from fastnoisy.cli.estimate import print_estimate
+from fastnoisy.cli.printing import show
 from fastnoisy.console import say
 from fastnoisy.settings import Settings, resolve
 
@@ -20,6 +22,8 @@ def command_for(arguments: list[str]) -> Callable[..., None]:
         run: RunFolder,
         /,
         recipe: str | None = None,
+        dry_run: bool = False,
+        json: bool = False,
         settings: Annotated[Settings, Unprefixed] = defaults,
     ) -> None:
         """Train a classifier, alone or under torchrun. The same command resumes.
@@ -28,16 +32,22 @@ def command_for(arguments: list[str]) -> Callable[..., None]:
             data: The data set's folder.
             run: The folder for weights, checkpoints and metrics.
             recipe: A TOML file of settings, or the name of a shipped one. Flags override it.
+            dry_run: Time a few steps and write nothing. Print the choices, the memory and the estimated time.
+            json: Print the summary, or the estimate, as JSON.
         """
-        summary = fastnoisy.train(data, run, **asdict(settings))
-        say(f"The best val accuracy is {summary['best_val_accuracy']:.1%}, at epoch {summary['best_epoch']}.")
-        if summary.get("teacher", {}).get("is_better"):
-            say(
-                f"The teacher with a linear head is better, at {summary['teacher']['val_accuracy']:.1%}. "
-                "To use it, give `eval`, `predict` or `export` the flag --checkpoint teacher."
-            )
+        result = fastnoisy.train(data, run, dry_run=dry_run, **asdict(settings))
+        show(result, json, print_estimate if dry_run else _tell_result)
 
     return train
+
+
+def _tell_result(summary: dict[str, Any]) -> None:
+    say(f"The best val accuracy is {summary['best_val_accuracy']:.1%}, at epoch {summary['best_epoch']}.")
+    if summary.get("teacher", {}).get("is_better"):
+        say(
+            f"The teacher with a linear head is better, at {summary['teacher']['val_accuracy']:.1%}. "
+            "To use it, give `eval`, `predict` or `export` the flag --checkpoint teacher."
+        )
 
 
 def _recipe_defaults(arguments: list[str]) -> Settings:

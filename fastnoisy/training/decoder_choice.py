@@ -66,7 +66,10 @@ def _available_memory() -> int:
 def choose_for_run(
     settings: Settings, dataset: Dataset, ids: np.ndarray, cached: bool, record: dict[str, Any], world: World
 ) -> tuple[str, Trials]:
-    """Return the decoder's name and the trials, which are those in the run's `record` if it has any."""
+    """Return the decoder's name and the trials, which are those in the run's `record` if it has any.
+
+    The record of a run that has not begun may be empty.
+    """
     trials: Trials = record.get("decoder_trials", {})
     if settings.loader != "auto":
         return settings.loader, trials
@@ -81,7 +84,7 @@ def choose_for_run(
         first = Stream(ids[: BATCHES * settings.global_batch], settings.global_batch)
         plans = training_plans(dataset, [first], replace(settings, order="global"), 0, settings.image_size, world)
         trials = world.on_main(lambda: choice.try_decoders(names, dataset, plans, world.device, settings.workers))
-    for crashes in world.collect(lambda: crashed_decoders(record["id"])):
+    for crashes in world.collect(lambda: crashed_decoders(record["id"]) if record else {}):
         for name, report in crashes.items():
             if "fault" not in trials.get(name, {}):
                 say(f"The run crashed beside the {name} decoder, and goes on without it. {report} has the stack.")

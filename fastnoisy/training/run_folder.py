@@ -21,8 +21,6 @@ FORMAT = "fastnoisy-run"
 FORMAT_VERSION = 3
 _LAST_WITHOUT_IMAGES = 2
 """A run that began at this format version or before stays at it, and keeps its division of the data."""
-_CHOSEN_ONCE = ("label_version", "batch_size", "teacher", "teacher_size", "init")
-"""A correction made meanwhile, or other hardware, must not end a run."""
 _ARCHITECTURES = ("architecture", "teacher")
 """The keys of the student's and the teacher's."""
 _CHECKPOINT = re.compile(r"checkpoint(-\d+)?\.safetensors")
@@ -83,14 +81,6 @@ class RunFolder:
         settings = validate(Settings, {"teacher": NO_TEACHER} | record["settings"])  # there was none before version 3
         architectures = {key: Architecture(**record[key]) if key in record else None for key in _ARCHITECTURES}
         return record | architectures | {"settings": settings}
-
-    def earlier_choices(self, settings: Settings) -> dict[str, Any]:
-        """Return what the run chose, when it began, for the settings that are unset now."""
-        earlier = self.read_record()["settings"]
-        names = [name for name in _CHOSEN_ONCE if getattr(settings, name) is None]
-        if earlier.init is not None:  # it may have taken these from a run that is gone
-            names += [name for name in ("model", "image_size") if getattr(settings, name) == getattr(Settings, name)]
-        return {name: getattr(earlier, name) for name in names}
 
     def seen(self, record: dict[str, Any]) -> Recorded | None:
         """Return the run's list of its images, if its format has one."""

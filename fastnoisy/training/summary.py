@@ -1,5 +1,6 @@
 """What `train` says before it starts, and what it writes to summary.json."""
 
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -8,21 +9,19 @@ from fastnoisy.console import say
 from fastnoisy.loading.cache import CachedDecoder
 from fastnoisy.settings import Settings
 from fastnoisy.shards.dataset import Dataset
-from fastnoisy.shards.labels import Labels
 from fastnoisy.training.checkpoints import Position
-from fastnoisy.training.engines.base import Engine
 from fastnoisy.training.evaluation import Evaluator
+from fastnoisy.training.job import Job
 from fastnoisy.training.predictions import headline_samples, label_kind
 
 
-def describe_setup(
-    evaluator: Evaluator, engine: Engine, labels: Labels, val: np.ndarray, is_held_out: bool
-) -> dict[str, Any]:
-    settings = evaluator.method.settings
-    dataset = evaluator.dataset
+def describe_setup(job: Job, evaluator: Evaluator, val: np.ndarray) -> dict[str, Any]:
+    settings = job.settings
+    dataset = job.dataset
+    labels = job.labels
     used = {"given": len(labels.with_given()), "verified": len(labels.with_verified())}
     others = {"reviewed": labels.reviewed}
-    if evaluator.method.uses_teacher:
+    if job.method.uses_teacher:
         others["unlabelled"] = labels.unlabelled
     used |= {name: int(mask.sum()) for name, mask in others.items() if mask.any()}
     val_labels = label_kind(dataset.labels, val[headline_samples(dataset, val)[0]])
@@ -31,12 +30,13 @@ def describe_setup(
         "model": settings.model,
         "labels_used": used,
         "label_version": dataset.label_version,
-        "val": {"samples": len(val), "labels": val_labels, "held_out_of_train": is_held_out},
-        "ranks": evaluator.world.size,
-        "device": evaluator.world.device.type,
-        "engine": engine.name,
+        "val": {"samples": len(val), "labels": val_labels, "held_out_of_train": job.splits.held_out},
+        "ranks": job.world.size,
+        "device": job.world.device.type,
+        "engine": job.engine_kind.name,
         "loader": evaluator.loader.decoder.name,
         "cached": isinstance(evaluator.loader.decoder, CachedDecoder),
+        **asdict(job.method.acceleration),
     }
 
 
@@ -62,6 +62,10 @@ def announce(setup: dict[str, Any], settings: Settings, dataset: Dataset) -> Non
         f"Training {settings.model} with {settings.method}{teacher} on {labels}: "
         f"{machine}{cache}, batch size {settings.batch_size}."
     )
+    tell_of_missing_splits(setup, dataset)
+
+
+def tell_of_missing_splits(setup: dict[str, Any], dataset: Dataset) -> None:
     if setup["val"]["held_out_of_train"]:
         held_out = "{samples} training samples with {labels} labels".format(**setup["val"])
         say(f"There is no val split, so {held_out} are held out.")

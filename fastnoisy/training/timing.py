@@ -17,6 +17,8 @@ _FEWEST_TIMED_TURNS = {"cpu": 1, "cuda": 16}
 """On a GPU, many more than the loader works ahead, so that a slow decoder shows."""
 _TIMED_SECONDS = 2.0
 """Long enough to even out the scheduler's jitter."""
+_SHORTEST = 1e-4
+"""Seconds. A coarse clock may show no time at all."""
 
 
 @dataclass(frozen=True)
@@ -83,7 +85,7 @@ class Stopwatch:
         timed, units = self._take(turns, count)
         if not units:
             return Pace(Duration(), warm_up * (1 / first_units))
-        wanted = min(count * _TIMED_SECONDS / timed.seconds, most_turns)
+        wanted = min(count * _TIMED_SECONDS / max(timed.seconds, _SHORTEST), most_turns)
         if round(wanted) > count:
             more, more_units = self._take(turns, round(wanted) - count)
             timed += more

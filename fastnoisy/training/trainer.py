@@ -30,7 +30,7 @@ from fastnoisy.training.services import LoopServices
 
 
 @dataclass(frozen=True)
-class _Epoch:
+class Epoch:
     stage: Stage
     in_stage: int
     """Its number there, from 0."""
@@ -50,8 +50,9 @@ class Trainer:
         self._val = val
         self._folder = folder
         self._check_hold = check_hold
-        self._schedule: list[_Epoch] = []
+        self._schedule: list[Epoch] = []
         self._step_share = 0.0
+        self._backbones = len(self.method.module.backbones())
         self._state = RunState(self.method, engine, self.world)
         self._meter = LossMeter()
         self._passes = ReplayedStep(self.method, engine, self._meter, self._state.side_models)
@@ -65,7 +66,7 @@ class Trainer:
         return self._state.position
 
     def run(self) -> Position:
-        self._schedule = [_Epoch(stage, number) for stage in self.method.stages() for number in range(stage.epochs)]
+        self._schedule = self._epochs()
         self._saver.resume()
         if self.position.epoch == len(self._schedule):
             say(f"{self._folder.path} has already finished its {len(self._schedule)} epochs.")
@@ -79,7 +80,10 @@ class Trainer:
                 self._saver.writer.wait()
         return self.position
 
-    def _run_epoch(self, epoch: _Epoch) -> None:
+    def _epochs(self) -> list[Epoch]:
+        return [Epoch(stage, number) for stage in self.method.stages() for number in range(stage.epochs)]
+
+    def _run_epoch(self, epoch: Epoch) -> None:
         position = self.position
         started = time.perf_counter()
         images_before = position.backbone_images
@@ -97,14 +101,14 @@ class Trainer:
             score = self._validate(epoch)
         self._reporter.end_epoch(position, len(self._schedule), line, score, position.backbone_images - images_before)
 
-    def _image_size(self, epoch: _Epoch) -> int:
+    def _image_size(self, epoch: Epoch) -> int:
         stage = epoch.stage
         if stage.progressive is None:
             return image_size_at(self.settings, self.position.epoch, len(self._schedule))
         return image_size_at(replace(self.settings, progressive=stage.progressive), epoch.in_stage, stage.epochs)
 
-    def _validate(self, epoch: _Epoch) -> dict[str, Any]:
-        """End the epoch with its score, and keep the weights that a later stage starts from."""
+    def _validate(self, epoch: Epoch) -> dict[str, Any]:
+        """End the epoch with its score."""
         position = self.position
         dataset = self._evaluator.dataset
         score = self._evaluator.score(
@@ -112,20 +116,23 @@ class Trainer:
         )
         position.end_epoch(score["accuracy"])
         position.temperature = score.get("temperature", 1.0)
+        self._keep_for_later(epoch)
+        return score
+
+    def _keep_for_later(self, epoch: Epoch) -> None:
+        """Keep the weights that ended this epoch, if a later stage starts from them."""
         wanted_later = {each.stage.restore for each in self._schedule}
-        if "best" in wanted_later and position.best_epoch == position.epoch:
+        if "best" in wanted_later and self.position.best_epoch == self.position.epoch:
             self._state.keep("best")
         if epoch.stage.name in wanted_later and epoch.in_stage == epoch.stage.epochs - 1:
             self._state.keep(epoch.stage.name)
-        return score
 
-    def _train(self, epoch: _Epoch, streams: list[Stream]) -> dict[str, Any]:
+    def _train(self, epoch: Epoch, streams: list[Stream]) -> dict[str, Any]:
         """Take the epoch's remaining steps. Return the last one's figures, which share a line with the validation's."""
         position = self.position
         steps = steps_in_epoch(streams)
         self._step_share = 1 / (steps * len(self._schedule))
         batches = self._batches(streams)
-        backbones = len(self.method.module.backbones())
         self.method.module.train()
         self._passes.start_epoch()
         interval = Interval(position, self._evaluator.loader)
@@ -137,7 +144,7 @@ class Trainer:
                 factor = epoch.stage.lr_scale * rate_factor((epoch.in_stage + done) / epoch.stage.epochs, self.settings)
                 self._step(batches, factor, (position.epoch + done) / len(self._schedule))
                 position.step_in_epoch = step
-                position.backbone_images += backbones * sum(_drawn(stream, step - 1, step) for stream in streams)
+                position.backbone_images += self._images_in(streams, step - 1, step)
                 if step == steps:
                     return self._figures(streams[0], interval, factor)
 
@@ -150,6 +157,10 @@ class Trainer:
                     self._saver.writer.check()
                 if must_save:
                     self._save()
+
+    def _images_in(self, streams: list[Stream], first_step: int, last_step: int) -> int:
+        """Return how many images pass through a backbone, over all ranks, between these steps of an epoch."""
+        return self._backbones * sum(_drawn(stream, first_step, last_step) for stream in streams)
 
     def _batches(self, streams: list[Stream]) -> Iterator[Batch]:
         at = self.position

@@ -14,7 +14,7 @@ from fastnoisy.distributed.world import World
 from fastnoisy.methods import METHODS
 from fastnoisy.methods.ce import CrossEntropy
 from fastnoisy.settings import Settings
-from fastnoisy.training import api, hardware, replayed_step
+from fastnoisy.training import hardware, job, replayed_step
 from fastnoisy.training.building import build_method
 from fastnoisy.training.capture import NoReadsBack
 
@@ -75,7 +75,7 @@ def replaying(monkeypatch):
 
     def start():
         Recording.replays = 0
-        monkeypatch.setattr(api, "accelerate", accelerate)
+        monkeypatch.setattr(job, "accelerate", accelerate)
         monkeypatch.setattr(replayed_step, "capture", capture)
 
     return start
