@@ -11,7 +11,7 @@ from fastnoisy.features.store import encode, missing_ids
 from fastnoisy.loading.order import evaluation_plans
 from fastnoisy.training.evaluation import Evaluator, classifier_pass
 from fastnoisy.training.job import Job
-from fastnoisy.training.ledger import TEACHER, Ledger
+from fastnoisy.training.ledger import START_UP, TEACHER, Ledger
 from fastnoisy.training.run_state import RunState
 from fastnoisy.training.services import LoopServices
 from fastnoisy.training.stand_ins import STUDENT_SEPARATION, TEACHER_SEPARATION, StandInFeatures, StandIns
@@ -29,7 +29,7 @@ class DryServices(LoopServices):
         self._watch = ledger.watch
         self._paces: dict[int, tuple[Pace, int]] = {}
         """For each image size, the pace for an image on one rank, and the images in a batch."""
-        self.stage = "start-up"
+        self.stage = START_UP
         """The stage that a method's passes are entered under."""
 
     def logits(self, ids: np.ndarray) -> torch.Tensor:
