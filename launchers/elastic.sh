@@ -9,7 +9,9 @@
 # RESTARTS     how often a node restarts its workers; 20 by default. See torchrun.sh for the rest
 set -euo pipefail
 export PET_NNODES=${NODES:?set NODES, as in NODES=2:8}
-export PET_RDZV_ENDPOINT=${RENDEZVOUS:?set RENDEZVOUS, as in RENDEZVOUS=node0:29400}
+# By itself torchrun announces the host's name, which may be `localhost`, or unknown to the other nodes.
+addresses=$(python -m fastnoisy.distributed.network "${RENDEZVOUS:?set RENDEZVOUS, as in RENDEZVOUS=node0:29400}")
+export PET_RDZV_ENDPOINT=${addresses% *} PET_LOCAL_ADDR=${PET_LOCAL_ADDR:-${addresses#* }}
 export PET_RDZV_BACKEND=c10d PET_RDZV_ID=${JOB:-fastnoisy} RESTARTS=${RESTARTS:-20}
 # The workers get a store of their own each time. The shared one stays on a node that may have left.
 export TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from fastnoisy.distributed.network import choose_gloo_interface
 from fastnoisy.errors import FastnoisyError
 
 _PATIENCE = timedelta(hours=6)
@@ -67,6 +68,26 @@ class World:
 
         return result
 
+    def share(self, message: bytes) -> list[bytes]:
+        """Return every rank's message. They may differ in length."""
+        if self.size == 1:
+            return [message]
+        lengths = self.vote([len(message) if rank == self.rank else 0 for rank in range(self.size)])()
+        longest = max(*lengths, 1)  # torch takes no empty buffer
+        messages = torch.empty(self.size, longest, dtype=torch.uint8)
+        own = torch.frombuffer(bytearray(message.ljust(longest)), dtype=torch.uint8)
+        dist.all_gather(list(messages), own, _host_group())
+        return [row[:length].tobytes() for row, length in zip(messages.numpy(), lengths, strict=True)]
+
+    def broadcast(self, message: bytes) -> bytes:
+        """Return rank 0's message on every rank."""
+        (length,) = self.vote([len(message) if self.is_main else 0])()
+        if self.size == 1 or not length:
+            return message[:length]
+        buffer = bytearray(message if self.is_main else length)
+        dist.broadcast(torch.frombuffer(buffer, dtype=torch.uint8), 0, _host_group())
+        return bytes(buffer)
+
     def collect(self, function: Callable[[], Any]) -> list[Any]:
         """Call `function` on every rank, and return all ranks' results, which must be JSON data.
 
@@ -78,14 +99,14 @@ class World:
             encoded = json.dumps({"result": function()}).encode()
         except FastnoisyError as error:
             encoded = json.dumps({"error": str(error)}).encode()
-        (length,) = self.vote([len(encoded)])()
-        messages = torch.empty(self.size, length, dtype=torch.uint8)
-        own = torch.frombuffer(bytearray(encoded.ljust(length)), dtype=torch.uint8)
-        dist.all_gather(list(messages), own, _host_group())
-        outcomes = [json.loads(message.tobytes()) for message in messages.numpy()]
+        outcomes = [json.loads(message) for message in self.share(encoded)]
         if errors := [outcome["error"] for outcome in outcomes if "error" in outcome]:
             raise FastnoisyError(errors[0])
         return [outcome["result"] for outcome in outcomes]
+
+    def agrees_on(self, function: Callable[[], str]) -> bool:
+        """Return whether `function` gives the same on every rank. With one rank, it is not called."""
+        return self.size == 1 or len(set(self.collect(function))) == 1
 
     def on_main(self, function: Callable[[], Any]) -> Any:
         """Call `function` on rank 0 alone. Every rank gets its result, or its FastnoisyError."""
@@ -98,8 +119,11 @@ def _host_group() -> Any:
     return dist.new_group(backend="gloo", timeout=_PATIENCE)
 
 
-def join_world() -> World:
-    """Pick this rank's device and, under torchrun, join the process group, which lasts as long as the process."""
+def join_world(patience: timedelta = dist.default_pg_timeout) -> World:
+    """Pick this rank's device and, under torchrun, join the process group, which lasts as long as the process.
+
+    `patience` is how long to wait for the other ranks.
+    """
     device = torch.device("cpu")
     if torch.cuda.is_available():
         local_rank = int(os.environ.get("LOCAL_RANK", torch.cuda.current_device()))
@@ -110,12 +134,12 @@ def join_world() -> World:
         device = torch.device("cuda", local_rank)
         torch.cuda.set_device(device)
     if int(os.environ.get("WORLD_SIZE", "1")) > 1:
-        ensure_process_group(device)
+        ensure_process_group(device, patience)
         _host_group()
     return World(device, dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else World(device)
 
 
-def ensure_process_group(device: torch.device) -> None:
+def ensure_process_group(device: torch.device, patience: timedelta = dist.default_pg_timeout) -> None:
     """Start the default process group, of this process alone if there is no other."""
     if dist.is_initialized():
         return
@@ -124,11 +148,26 @@ def ensure_process_group(device: torch.device) -> None:
     rank = 0
     size = 1
     if int(os.environ.get("WORLD_SIZE", "1")) > 1:
-        store, rank, size = next(dist.rendezvous("env://"))
-        store = dist.PrefixStore(_agree_on_attempt(store, rank, size), store)
+        store, rank, size = _meet(patience)
     backend, bound = ("nccl", device) if device.type == "cuda" else ("gloo", None)
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, device_id=bound)
     atexit.register(_leave)
+
+
+def _meet(patience: timedelta) -> tuple[dist.Store, int, int]:
+    """Return the store of this attempt, the rank and the number of ranks."""
+    try:
+        store, rank, size = next(dist.rendezvous("env://", timeout=patience))
+        store = dist.PrefixStore(_agree_on_attempt(store, rank, size), store)
+        choose_gloo_interface(store, rank, size)
+    except dist.DistError as error:
+        raise FastnoisyError(
+            f"The ranks did not all meet at {os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}. Check that every "
+            "node has started, and that no firewall is between them. If other nodes cannot reach that address, use "
+            f"launchers/elastic.sh, or give torchrun each node's address as --local-addr. Torch: {error}"
+        ) from error
+    store.set_timeout(dist.default_pg_timeout)
+    return store, rank, size
 
 
 def _agree_on_attempt(store: dist.Store, rank: int, size: int) -> str:

@@ -1,5 +1,6 @@
 """Plain PyTorch, with DDP on several ranks."""
 
+import warnings
 from contextlib import nullcontext
 
 from torch.nn.parallel import DistributedDataParallel
@@ -19,7 +20,9 @@ class TorchEngine(Engine):
         super().__init__(module, settings, world)
         self._ddp = None
         if world.size > 1:
-            self._ddp = DistributedDataParallel(module, broadcast_buffers=False, gradient_as_bucket_view=True)
+            # Torch 2.14 deprecates broadcast_buffers for an argument that older releases lack.
+            with warnings.catch_warnings(action="ignore", category=FutureWarning):
+                self._ddp = DistributedDataParallel(module, broadcast_buffers=False, gradient_as_bucket_view=True)
 
     def train_pass(self, batch: Batch, loss_of: LossOf, *, ends_step: bool) -> None:
         with nullcontext() if ends_step or self._ddp is None else self._ddp.no_sync():
