@@ -28,7 +28,7 @@ def embed(
 ) -> dict[str, Any]:
     """Write the columns `path`, `split` and `features` (float32) for the samples of all splits.
 
-    Under torchrun, every rank makes this call.
+    Under torchrun, every rank makes this call. After a kill, the same call resumes from the feature store.
     """
     validate(AuditSettings, {"model": model, "image_size": image_size})
     target = locate(file)
@@ -36,6 +36,8 @@ def embed(
         raise FastnoisyError(f"`embed` writes Parquet. Name a file that ends in .parquet, in place of {target.name}.")
     dataset = Dataset(data)
     world = join_world()
+    if not world.agrees_on(dataset.fingerprint):
+        raise FastnoisyError(f"The ranks see different data sets at {dataset.folder}. Give every node the same copy.")
     output = Output(target.parent, "embed", name=target.name)
     world.on_main(lambda: output.check([target.name]))
     encoder = named_encoder(dataset, world, model, image_size, from_run)

@@ -1,7 +1,7 @@
 """PIL images and arrays as inputs of `predict`. They take the same path as files, so the results are the same."""
 
 import io
-from functools import partial
+from dataclasses import dataclass
 from typing import Any, TypeGuard
 
 import numpy as np
@@ -16,6 +16,20 @@ _CHANNELS = (1, 3, 4)
 _PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
 
 
+@dataclass(frozen=True)
+class _Held:
+    """One image as an origin."""
+
+    image: Image.Image | np.ndarray
+    is_remote = False
+
+    def read(self, key: str, place: int) -> bytes:
+        return _encode(self.image)
+
+    def stamp(self, key: str, place: int) -> object:
+        return None
+
+
 def is_in_memory(value: Any) -> TypeGuard[InMemory]:
     return isinstance(value, InMemory)
 
@@ -24,7 +38,7 @@ def items_in_memory(value: InMemory, first_number: int) -> list[Item]:
     """An image's `path` is its place among the rows. An array with four axes is a batch."""
     images: Any = [value] if isinstance(value, Image.Image) or value.ndim != 4 else value
     checked = (image if isinstance(image, Image.Image) else _pixels(image) for image in images)
-    return [Item(str(number), None, partial(_encode, image)) for number, image in enumerate(checked, first_number)]
+    return [Item(str(number), None, _Held(image)) for number, image in enumerate(checked, first_number)]
 
 
 def _pixels(image: np.ndarray | torch.Tensor) -> np.ndarray:

@@ -2,31 +2,32 @@
 
 import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from itertools import islice
+from pathlib import Path
 from typing import Any, TextIO
 
-import torch
+import pyarrow as pa
+import pyarrow.parquet as pq
+import xxhash
 
-from fastnoisy.distributed.devices import keep_freed_memory
+from fastnoisy.distributed.world import join_world
 from fastnoisy.errors import FastnoisyError, unknown
-from fastnoisy.loading.choice import choose_for_pass
-from fastnoisy.loading.loader import Loader, choose_decoder
-from fastnoisy.serving.arrivals import Arrivals
+from fastnoisy.serving.classifying import Classifying
 from fastnoisy.serving.in_memory import InMemory, is_in_memory, items_in_memory
 from fastnoisy.serving.inputs import Item, list_inputs
+from fastnoisy.serving.progress import progress_towards
+from fastnoisy.serving.results import BatchResult, output_rows, output_schema
+from fastnoisy.serving.sharing import all_results
 from fastnoisy.storage.csv_writing import write_rows
 from fastnoisy.storage.ownership import Output, peek, single_file
 from fastnoisy.storage.urls import PathLike, Place, locate
-from fastnoisy.training.building import pixels_of
-from fastnoisy.training.evaluation import classifier_pass
 from fastnoisy.training.trained import Trained
 
-_TOP = 5
-_BATCH = {"cpu": 64, "cuda": 256}
-"""Enough to keep the cores, or the GPU, busy."""
 _HEADER = re.compile(rb"(\xef\xbb\xbf)?path,label,probability,given_label_used,error[,\r\n]")
+_ROWS_IN_GROUP = 131_072
+"""Of a Parquet file. Small groups are slow to read."""
 
 Input = PathLike | InMemory
 
@@ -39,21 +40,20 @@ def predict(
     checkpoint: str = "best",
     use_given_label: bool = False,
 ) -> list[dict[str, Any]]:
-    """Return a row for each image, and write them to the CSV file `out` if there is one.
+    """Return a row for each image, and write them to `out` if there is one: Parquet if it is named so, or else CSV.
 
     An input is a path or URL, a PIL image, or an array or tensor of one image or a batch.
     A prediction comes from the image alone. With `use_given_label`, a table's or data set's label goes into it too.
+    With `out`, the same call resumes after a kill. Under torchrun, every rank makes this call, and gets all rows.
     """
-    rows = list((predictor := Predictor.load(run, inputs, checkpoint, out, use_given_label)).rows())
-    if out is not None:
-        predictor.write(iter(rows), out)
-    return rows
+    predictor = Predictor.load(run, inputs, checkpoint, out, use_given_label)
+    results = all_results(predictor.job) if out is None else predictor.write(out)
+    return list(predictor.rows(results))
 
 
 @dataclass(frozen=True)
 class Predictor:
-    trained: Trained
-    items: list[Item]
+    job: Classifying
 
     @classmethod
     def load(
@@ -66,99 +66,111 @@ class Predictor:
     ) -> "Predictor":
         each: list[Any] = list(inputs) if isinstance(inputs, list | tuple) else [inputs]
         places = [locate(place) for place in each if not is_in_memory(place)]
-        if out is not None and locate(out).resolve() in [place.resolve() for place in places]:
-            raise FastnoisyError(f"{out} is an input too. Choose another --out.")
+        world = join_world()
         if out is not None:
-            _output(locate(out))
+            world.on_main(lambda: _check_output(locate(out), places))
         trained = Trained.load(run, checkpoint)
         items: list[Item] = []
         for one in each:
             items += items_in_memory(one, len(items)) if is_in_memory(one) else list_inputs(locate(one))
-        if trained.world.size > 1:
-            raise FastnoisyError("`predict` runs in one process. Start it without torchrun.")
-        if not use_given_label:
-            return cls(trained, [item._replace(given=None) for item in items])
-        if not trained.method.reads_given_label:
-            method = trained.method.settings.method
-            raise FastnoisyError(f"A run of {method} predicts from the image alone. Leave out --use-given-label.")
-        if all(item.given is None for item in items):
-            raise FastnoisyError("--use-given-label needs given labels: a data set, or a table with a `label` column.")
-        known = {None, *trained.classes}
-        if odd := next((item for item in items if item.given not in known), None):
-            raise FastnoisyError(f"The given label of {odd.path}: {unknown('class', odd.given or '', trained.classes)}")
-        return cls(trained, items)
+        if use_given_label:
+            _check_given_labels(trained, items)
+        else:
+            items = [item._replace(given=None) for item in items]
+        job = Classifying(trained, items)
+        _check_that_ranks_agree(job)
+        return cls(job)
 
-    @property
-    def columns(self) -> list[str]:
-        runners_up = range(2, min(_TOP, len(self.trained.classes)) + 1)
-        more = [f"{name}_{rank}" for rank in runners_up for name in ("label", "probability")]
-        return ["path", "label", "probability", "given_label_used", "error", *more]
+    def print(self) -> None:
+        """Write CSV to stdout. One process prints each batch as soon as it has it."""
+        job = self.job
+        world = job.trained.world
+        results = job.results(range(job.batch_count)) if world.size == 1 else all_results(job)
+        if world.is_main:
+            self._write_csv(sys.stdout, results)
 
-    def write(self, rows: Iterator[dict[str, Any]], out: PathLike | None) -> None:
-        """Write CSV to a file, or to stdout."""
-
-        def emit(file: TextIO) -> None:
-            write_rows(file, self.columns, (list(row.values()) for row in rows))
-
-        if out is None:
-            emit(sys.stdout)
-            return
+    def write(self, out: PathLike) -> list[BatchResult]:
+        """Finish what an earlier attempt has left to do, and write the file."""
         path = locate(out)
-        with (
-            _output(path).replacing([path.name]) as stage,
-            (stage / path.name).open("w", encoding="utf-8", newline="") as file,
-        ):
-            emit(file)
+        world = self.job.trained.world
 
-    def rows(self) -> Iterator[dict[str, Any]]:
-        """Yield a row for each item, in their order."""
-        keep_freed_memory()
-        arrivals = Arrivals(self.items)
-        results = self._results(arrivals)
-        ahead = next(results, None)
-        for sample, item in enumerate(self.items):
-            row = dict.fromkeys(self.columns) | {"path": item.path.encode(errors="backslashreplace").decode()}
-            if ahead is not None and ahead[0] == sample:
-                yield row | ahead[1]
-                ahead = next(results, None)
-            else:
-                yield row | {"error": arrivals.errors[sample]}
+        def write_file() -> None:
+            progress.check_hold()
+            with _output(path).replacing([path.name]) as stage:
+                if _is_parquet(path):
+                    self._write_parquet(stage / path.name, results)
+                else:
+                    with (stage / path.name).open("w", encoding="utf-8", newline="") as file:
+                        self._write_csv(file, results)
 
-    def _results(self, arrivals: Arrivals) -> Iterator[tuple[int, dict[str, Any]]]:
-        """Yield each readable sample with its columns."""
-        trained = self.trained
-        method = self.trained.method
-        device = self.trained.world.device
-        pixels = pixels_of(method, trained.world)
-        shape = (_BATCH[device.type], method.settings.eval_crop, trained.position.image_size)
-        decoder = choose_for_pass(arrivals, arrivals.plans(*shape), len(self.items), device)
-        classify = classifier_pass(method.module, pixels.dtype)
-        for batch in Loader(arrivals, pixels, choose_decoder(decoder, device)).batches(arrivals.plans(*shape)):
-            samples = batch.ids.tolist()
-            yield from zip(samples, self._describe(samples, classify(batch.images)), strict=True)
-            arrivals.forget(samples)
+        with progress_towards(path, self.job.key, world) as progress:
+            results = all_results(self.job, progress)
+            world.on_main(write_file)
+            progress.discard()
+        return results
 
-    @cached_property
-    def _class_numbers(self) -> dict[str, int]:
-        return {name: number for number, name in enumerate(self.trained.classes)}
+    def rows(self, results: Iterable[BatchResult]) -> Iterator[dict[str, Any]]:
+        for table in self._tables(results):
+            yield from table.to_pylist()
 
-    @torch.no_grad()
-    def _describe(self, samples: list[int], logits: torch.Tensor) -> list[dict[str, Any]]:
-        trained = self.trained
-        method = self.trained.method
-        numbers = self._class_numbers
-        used = [self.items[sample].given for sample in samples]
-        given = torch.tensor([-1 if name is None else numbers[name] for name in used], device=logits.device)
-        logits = torch.where(given[:, None] >= 0, method.predict_with_label(logits, given.clamp(min=0)), logits)
-        top = logits.softmax(1).topk(min(_TOP, len(numbers)))
-        rows = []
-        for name, labels, probabilities in zip(used, top.indices.tolist(), top.values.tolist(), strict=True):
-            rows.append({"given_label_used": name})
-            for rank, (label, probability) in enumerate(zip(labels, probabilities, strict=True), 1):
-                suffix = f"_{rank}" if rank > 1 else ""
-                rows[-1] |= {f"label{suffix}": trained.classes[label], f"probability{suffix}": round(probability, 6)}
-        return rows
+    def _tables(self, results: Iterable[BatchResult]) -> Iterator[pa.Table]:
+        classes = pa.array(self.job.trained.classes, pa.string())
+        for result in results:
+            yield output_rows(result, self.job.items_of(result.number), classes)
+
+    def _write_csv(self, file: TextIO, results: Iterable[BatchResult]) -> None:
+        write_rows(file, output_schema(self.job.top).names, (list(row.values()) for row in self.rows(results)))
+
+    def _write_parquet(self, path: Path, results: Iterable[BatchResult]) -> None:
+        tables = self._tables(results)
+        with pq.ParquetWriter(path, output_schema(self.job.top)) as writer:
+            while group := list(islice(tables, _ROWS_IN_GROUP // self.job.batch_size)):
+                writer.write_table(pa.concat_tables(group))
+
+
+def _check_output(out: Place, inputs: list[Place]) -> None:
+    if out.resolve() in [place.resolve() for place in inputs]:
+        raise FastnoisyError(f"{out} is an input too. Choose another --out.")
+    _output(out)
+
+
+def _check_given_labels(trained: Trained, items: list[Item]) -> None:
+    if not trained.method.reads_given_label:
+        method = trained.method.settings.method
+        raise FastnoisyError(f"A run of {method} predicts from the image alone. Leave out --use-given-label.")
+    if all(item.given is None for item in items):
+        raise FastnoisyError("--use-given-label needs given labels: a data set, or a table with a `label` column.")
+    known = {None, *trained.classes}
+    if odd := next((item for item in items if item.given not in known), None):
+        raise FastnoisyError(f"The given label of {odd.path}: {unknown('class', odd.given or '', trained.classes)}")
+
+
+def _check_that_ranks_agree(job: Classifying) -> None:
+    world = job.trained.world
+    if not world.agrees_on(lambda: job.key):
+        raise FastnoisyError(
+            "The ranks have loaded different weights, or have different kinds of device. "
+            "Give every node the same run, and let its training finish first."
+        )
+    if not world.agrees_on(lambda: _listing_digest(job.items)):
+        raise FastnoisyError("The ranks see different inputs. Put them on shared storage, or at a URL.")
+
+
+def _listing_digest(items: list[Item]) -> str:
+    digest = xxhash.xxh3_64()
+    for item in items:
+        digest.update(ascii((item.path, item.given)).encode())
+    return digest.hexdigest()
+
+
+def _is_parquet(path: Place) -> bool:
+    return path.name.casefold().endswith(".parquet")
 
 
 def _output(path: Place) -> Output:
-    return single_file(path, "predict", lambda file: bool(_HEADER.match(peek(file))), may_hold_edits=True)
+    """Return the output, having checked that it may be written."""
+    if not _is_parquet(path):
+        return single_file(path, "predict", lambda file: bool(_HEADER.match(peek(file))), may_hold_edits=True)
+    output = Output(path.parent, "predict", name=path.name)
+    output.check([path.name])
+    return output
