@@ -1,5 +1,6 @@
 """`fastnoisy doctor` on the command line."""
 
+import math
 from typing import Annotated, Any
 
 import tyro
@@ -10,7 +11,7 @@ from fastnoisy.errors import FastnoisyError
 
 
 def doctor(data: Annotated[str | None, tyro.conf.arg(metavar="DATA")] = None, /, json: bool = False) -> None:
-    """Try out the devices, decoders, engines, data and network, alone or under torchrun.
+    """Try out the devices, decoders, engines, data and network, and time them, alone or under torchrun.
 
     Args:
         data: A data set that every rank should reach.
@@ -30,3 +31,8 @@ def print_diagnosis(report: dict[str, Any]) -> None:
     for (verdict, name, detail), which in ranks.items():
         where = "" if len(which) == everyone else f" (rank {', '.join(map(str, which))})"
         print_line(f"{verdict:7}{name}{where}: {detail}")
+    speeds = report["images_per_second"]
+    if speeds and everyone > 1:
+        print_line("All ranks: " + ", ".join(f"{name} {rate:,.0f} images/s" for name, rate in speeds.items()) + ".")
+    if speeds.get("decoding", math.inf) < speeds.get("training", 0):
+        print_line("Training would wait for images. Give each rank more cores, or shard with a smaller --max-side.")
