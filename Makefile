@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 LOCK ?= requirements.lock
 
-.PHONY: install demo test lint test-newest lock gpu-check
+.PHONY: install demo test test-cluster lint test-newest lock gpu-check
 
 install: $(VENV)/installed
 
@@ -19,6 +19,10 @@ demo: install
 
 test: install
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile
+
+# Real Slurm and two networked nodes, all inside namespaces. Where they cannot run, it says why and succeeds.
+test-cluster: install
+	OMP_NUM_THREADS=1 tests/cluster/run.sh $(BIN)/python -m pytest tests/cluster/slurm_jobs.py tests/cluster/two_hosts.py
 
 lint: install
 	$(BIN)/ruff check .

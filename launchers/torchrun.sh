@@ -3,13 +3,16 @@
 #
 #     launchers/torchrun.sh DATA RUN [flags of `fastnoisy train`]
 #
+# SUBCOMMAND doctor, predict or embed, with its own arguments, in place of train
 # NPROC      ranks; one for each GPU by default, and one without a GPU
 # RESTARTS   how often to restart; 2 by default
-# GRACE      seconds that the workers get to save after SIGTERM or SIGUSR1; 120 by default
+# GRACE      seconds that the workers get to save after SIGTERM or SIGUSR1; 120 by default. A scheduler may
+#            allow less, as Slurm does with KillWait
 #
 # The other launchers end here. They describe the cluster in torchrun's PET_* variables.
 set -euo pipefail
-if (($# < 2)); then
+subcommand=${SUBCOMMAND:-train}
+if [[ $subcommand == train ]] && (($# < 2)); then
   echo "usage: $0 DATA RUN [flags of fastnoisy train]" >&2
   exit 2
 fi
@@ -20,4 +23,5 @@ if [[ -z ${PET_NNODES:-} ]]; then
 fi
 export PET_SIGNALS_TO_HANDLE=SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1 TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${GRACE:-120}
 ranks=${NPROC:-$(python -c 'import torch; print(max(torch.cuda.device_count(), 1))')}
-exec python -m torch.distributed.run --nproc-per-node "$ranks" --max-restarts "${RESTARTS:-2}" -m fastnoisy train "$@"
+exec python -m torch.distributed.run --nproc-per-node "$ranks" --max-restarts "${RESTARTS:-2}" \
+  -m fastnoisy "$subcommand" "$@"

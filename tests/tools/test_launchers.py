@@ -24,7 +24,7 @@ def wait_until(condition):
 
 
 def test_shellcheck():
-    scripts = [*LAUNCHERS.glob("*.sh"), LAUNCHERS / "slurm.sbatch", ROOT / ".ci/run"]
+    scripts = [*LAUNCHERS.glob("*.sh"), LAUNCHERS / "slurm.sbatch", ROOT / ".ci/run", ROOT / "tests/cluster/run.sh"]
     done = subprocess.run([BIN / "shellcheck", *scripts], capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (0, "")
 
@@ -56,23 +56,39 @@ def test_two_nodes_finish_after_losing_a_worker_and_a_node():
     assert json.loads(python("-m", "benchmarks.soak", "elastic").stdout)["ranks_at_the_end"] == 2
 
 
-@pytest.mark.parametrize("warned", [True, False])
-def test_the_slurm_script_passes_the_warning_on_and_requeues(tmp_path, warned):
-    """Slurm's three commands are stand-ins that record their calls."""
+@pytest.mark.parametrize(
+    ("event", "squeue", "variables", "after"),
+    [
+        ("finish", "RUNNING N/A", {}, []),
+        ("fail", "RUNNING N/A", {}, []),
+        ("fail", "RUNNING 2027-01-04T15:14:42", {}, ["scontrol requeue 7"]),  # preempted, with a GraceTime
+        ("fail", "COMPLETING 2027-01-04T15:14:42", {}, []),  # and then cancelled
+        ("warn", "RUNNING N/A", {}, ["scancel --signal=USR1 7", "scontrol requeue 7"]),
+        ("warn", "COMPLETING N/A", {}, ["scancel --signal=USR1 7"]),
+        ("warn", "RUNNING N/A", {"SLURM_RESTART_COUNT": "100"}, ["scancel --signal=USR1 7"]),
+        (
+            "warn",
+            "RUNNING N/A",
+            {"SLURM_ARRAY_JOB_ID": "7", "SLURM_ARRAY_TASK_ID": "3"},
+            ["scancel --signal=USR1 7_3", "scontrol requeue 7_3"],
+        ),
+    ],
+)
+def test_when_the_slurm_script_requeues(tmp_path, event, squeue, variables, after):
+    """Slurm's commands are stand-ins that record their calls. `make test-cluster` uses the real ones."""
     commands = {
-        "srun": 'trap "echo saved >> calls; exit 1" USR1; echo $$ > pid\n'
-        'echo "srun $NODES $RENDEZVOUS ${*:3}" >> calls\n'
-        "until [ -e finish ]; do sleep 0.05; done",
-        "scancel": 'echo "scancel $*" >> calls; kill -USR1 "$(cat pid)"',
-        "scontrol": '[ "$1" = show ] && printf "a\\nb\\n" || echo "scontrol $*" >> calls',
+        "srun": 'echo "srun $NODES $RENDEZVOUS ${*:3}" >> calls\n'
+        "until [ -e finish ]; do [ -e fail ] && exit 1; sleep 0.05; done",
+        "scancel": 'echo "scancel $*" >> calls; touch fail',
+        "scontrol": '[ "$1" = show ] && echo "NodeAddr=a-ib NodeHostName=a" || echo "scontrol $*" >> calls',
+        "squeue": f"echo {squeue}",
     }
     for name, body in commands.items():
         (write_files(tmp_path, {name: f"#!/bin/bash\n{body}\n"}) / name).chmod(0o755)
-    job = {"SLURM_JOB_ID": "7", "SLURM_JOB_NUM_NODES": "2", "SLURM_JOB_NODELIST": "a,b", "SLURM_SUBMIT_DIR": str(ROOT)}
-    environment = os.environ | job | {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    job = {"SLURM_JOB_ID": "7", "SLURM_JOB_NUM_NODES": "2", "SLURMD_NODENAME": "a", "SLURM_SUBMIT_DIR": str(ROOT)}
+    environment = os.environ | job | variables | {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
     with subprocess.Popen(["bash", LAUNCHERS / "slurm.sbatch", "data", "run"], cwd=tmp_path, env=environment) as shell:
         wait_until((tmp_path / "calls").exists)
-        shell.send_signal(signal.SIGUSR1) if warned else (tmp_path / "finish").touch()
-        assert shell.wait(20) == warned
-    after = ["scancel --signal=USR1 7", "saved", "scontrol requeue 7"] if warned else []
-    assert (tmp_path / "calls").read_text().splitlines() == ["srun 2 a:29400 data run", *after]
+        shell.send_signal(signal.SIGUSR1) if event == "warn" else (tmp_path / event).touch()
+        assert shell.wait(20) == (event != "finish")
+    assert (tmp_path / "calls").read_text().splitlines() == ["srun 2 a-ib:29400 data run", *after]
