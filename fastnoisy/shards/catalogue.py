@@ -9,8 +9,6 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
-import pyarrow.parquet as pq
 
 from fastnoisy.console import say
 from fastnoisy.errors import FastnoisyError
@@ -18,14 +16,11 @@ from fastnoisy.settings import ShardSettings
 from fastnoisy.shards.dataset import Dataset
 from fastnoisy.shards.duplicates import report_duplicates
 from fastnoisy.shards.format import (
-    ABSENT,
     FORMAT,
     FORMAT_VERSION,
     INDEX,
     INDEX_SCHEMA,
     JOINED_GROUP_COLUMN,
-    JUNK,
-    JUNK_COLUMN,
     LEFT_OUT,
     MANIFEST,
     QUARANTINE,
@@ -33,21 +28,24 @@ from fastnoisy.shards.format import (
     TEST,
     TRAIN,
     fingerprint_column,
-    fingerprint_rows,
+    index_entry,
     renumbering,
 )
-from fastnoisy.shards.grouping import NO_GROUP
+from fastnoisy.shards.index_rows import index_rows, with_rows
 from fastnoisy.shards.leaks import announce_leaks, kept_out, separate
-from fastnoisy.shards.packing import PLACE_COLUMNS, HeldOut, Receipt, receipt_column
+from fastnoisy.shards.packing import HeldOut
+from fastnoisy.shards.receipts import Receipts
 from fastnoisy.shards.source_columns import read_column, write_columns
 from fastnoisy.shards.sources.listing import Listing
+from fastnoisy.shards.sources.rows import LABELS
 from fastnoisy.shards.sources.table_labels import refuse_ambiguous
 from fastnoisy.shards.user_groups import group_cells, numbered
-from fastnoisy.storage.files import atomic, file_entry, local_copy, read_json_lines, write_json, write_json_lines
+from fastnoisy.storage import spilling
+from fastnoisy.storage.files import atomic, local_copy, read_json_lines, write_json, write_json_lines
+from fastnoisy.storage.texts import NOT_FOUND, Texts
 from fastnoisy.storage.urls import Place
 
 NEXT_INDEX = "index.next.parquet"
-_LABELS = ("given", "verified", "oracle")
 _FIXED_SETTINGS = ("noise", "verified_fraction", "max_side", "seed")
 """The manifest has those of the first call."""
 _UNKNOWN = LEFT_OUT - 1
@@ -73,6 +71,7 @@ class Catalogue:
         self.grouped = 0
         """How many samples have their groups. Those of an older format get them with the new ones."""
         self._current_classes: set[str] = set()
+        self._matched: tuple[Texts, np.ndarray] | None = None
         if settings.append:
             dataset = Dataset(folder)
             self._current_classes = set(dataset.classes)
@@ -95,16 +94,23 @@ class Catalogue:
             if name not in self._current_classes and (other := spellings.get(name.casefold())):
                 refuse_ambiguous(self.folder, {other: "the data set", name: "the new source"}, {other, name})
         table = renumbering([numbers[name] for name in new])
-        labels = {name: table[getattr(listing, name)] for name in _LABELS}
+        labels = {name: table[getattr(listing, name)] for name in LABELS}
         return replace(listing, classes=list(numbers), **labels)
 
-    def _keys(self, listing: Listing) -> pa.Array:
-        prefix, nothing = (pa.scalar(text, pa.large_string()) for text in (self.settings.key_prefix, ""))
-        return pc.binary_join_element_wise(prefix, listing.keys, nothing) if self.settings.key_prefix else listing.keys
+    def _match(self, listing: Listing) -> tuple[Texts, np.ndarray]:
+        """Return the listing's keys as the data set spells them, and the id that it has under each, or NOT_FOUND."""
+        if self._matched is None:  # a catalogue takes one source, whose keys do not change
+            keys = Texts(listing.keys)
+            if prefix := self.settings.key_prefix:
+                keys = keys.map(lambda key: prefix + key)
+            nowhere = np.broadcast_to(NOT_FOUND, len(keys))
+            self._matched = keys, keys.index_in(Texts(self.index["key"])) if len(self.index) else nowhere
+        return self._matched
 
     def _known(self, listing: Listing, column: str, missing: int) -> np.ndarray:
-        ids = pc.index_in(self._keys(listing), self.index["key"])
-        return self.index[column].take(ids).fill_null(missing).to_numpy()
+        values = spilling.as_array(self.index[column])
+        values = np.insert(values, len(values), missing)  # where NOT_FOUND points
+        return values[self._match(listing)[1]] if len(self.index) else np.broadcast_to(values, len(listing.keys))
 
     def digests_of(self, listing: Listing) -> np.ndarray:
         """Return the digest that the data set has under each of the listing's keys, or 0."""
@@ -119,7 +125,8 @@ class Catalogue:
         if not (name := self.settings.group_column):
             return None
         old = read_column(self.folder, self.manifest, name, len(self.index)).chunks if len(self.index) else []
-        return numbered(pa.chunked_array([*old, *group_cells(listing, name).take(rows).chunks], pa.large_string()))
+        new = spilling.take_cells(group_cells(listing, name), rows).chunks
+        return numbered(pa.chunked_array([*old, *new], pa.large_string()))
 
     def in_other_splits(self, listing: Listing) -> tuple[np.ndarray, list[str]]:
         """Return the listing's rows whose keys the data set has in another split, and those splits."""
@@ -128,12 +135,12 @@ class Catalogue:
         rows = np.flatnonzero(differs & (known != _UNKNOWN))
         return rows, ["no split" if split == LEFT_OUT else SPLITS[split] for split in known[rows].tolist()]
 
-    def held_out(self, receipts: list[Receipt]) -> HeldOut:
+    def held_out(self, receipts: Receipts) -> HeldOut:
         """Return the data set's val and test images, with those of the new shards."""
-        old = self.index.select(["digest", "fingerprint"]).filter(pc.greater(self.index["split"], TRAIN))
-        digests = [old["digest"].to_numpy(), receipt_column(receipts, "digest")]
-        fingerprints = [fingerprint_rows(old["fingerprint"]), *(r.fingerprints for r in receipts)]
-        return HeldOut(np.concatenate(digests), np.concatenate(fingerprints))
+        columns = ["digest", "fingerprint"]
+        old = spilling.take(self.index.select(columns), np.flatnonzero(spilling.as_array(self.index["split"]) > TRAIN))
+        both = pa.concat_tables([old, receipts.samples.select(columns)])
+        return HeldOut(spilling.as_array(both["digest"]), both["fingerprint"])
 
     def name_columns_file(self, foreign: set[str]) -> None:
         """Choose where the new samples' other columns go, passing over the names that `foreign` files have."""
@@ -145,22 +152,20 @@ class Catalogue:
         names = (shard["name"].removesuffix(".tar").partition("-") for shard in self.manifest["shards"])
         return max((int(number) + 1 for split, _, number in names if split == prefix), default=0)
 
-    def add(self, source: Place, listing: Listing, receipts: list[Receipt]) -> None:
+    def add(self, source: Place, listing: Listing, receipts: Receipts) -> None:
         """Take the shards in. Until the manifest is written, readers see the data set as it was."""
-        packed = [receipt for receipt in receipts if receipt.entry]
         before = len(self.index)
-        rows = receipt_column(packed, "row")
-        index = _with_rows(self.index, self._new_rows(listing, packed)) if packed else self.index
+        rows = spilling.as_array(receipts.samples["row"])
+        index = self._extended(listing, receipts.samples, rows) if len(rows) else self.index
         prefix = self.settings.key_prefix
-        faults = [*listing.rejected, *(pair for receipt in receipts for pair in receipt.quarantined)]
-        quarantined = sorted((prefix + key, reason) for key, reason in faults)
+        quarantined = sorted((prefix + key, reason) for key, reason in [*listing.rejected, *receipts.quarantined])
         total = self._write_quarantine(quarantined, index["key"][before:])
         if not len(index):
             raise FastnoisyError(f"{source} has no usable image. {self._summarise(quarantined)}")
         index, leaks = separate(
             index, self.grouped, self.user_groups(listing, rows), keep_leaks=self.settings.keep_leaks
         )
-        leaks += kept_out(index, [(prefix + key, twin) for receipt in receipts for key, twin in receipt.leaked])
+        leaks += kept_out(index, [(prefix + key, twin) for key, twin in receipts.leaked])
         duplicates = report_duplicates(self.folder, index, listing.classes, leaks, earlier=before > 0)
         self.manifest |= {
             "format_version": FORMAT_VERSION,
@@ -170,17 +175,13 @@ class Catalogue:
             "sizes": sorted({*self.sizes, len(index)}),
             "quarantined": total,
             "duplicates": duplicates,
-            "shards": self.manifest["shards"] + [receipt.entry for receipt in packed],
+            "shards": self.manifest["shards"] + receipts.entries,
         }
         self._write_columns(listing, rows, before)
         self._write_index(index)
 
-        say(f"Wrote {len(index) - before} samples in {len(packed)} shards to {self.folder}.")
-        if (
-            repeats := len(listing.keys)
-            - (len(index) - before)
-            - sum(len(r.quarantined) + len(r.leaked) for r in receipts)
-        ):
+        say(f"Wrote {len(index) - before} samples in {len(receipts.entries)} shards to {self.folder}.")
+        if repeats := len(listing.keys) - len(rows) - len(receipts.quarantined) - len(receipts.leaked):
             say(
                 f"{repeats} samples were there already, and keep their labels. "
                 "`fastnoisy relabel` applies a table of path, action and label."
@@ -191,36 +192,27 @@ class Catalogue:
             say("{groups} images occur more than once, {conflicting} with conflicting labels.".format(**duplicates))
         announce_leaks(leaks)
 
-    def _new_rows(self, listing: Listing, packed: list[Receipt]) -> pa.Table:
-        columns: dict[str, Any] = dict(zip(PLACE_COLUMNS, np.concatenate([r.places for r in packed]).T, strict=True))
-        rows = columns.pop("row")
-        sizes = [len(receipt.places) for receipt in packed]
-        columns |= {name: getattr(listing, name)[rows] for name in ("split", "verified", "oracle")}
-        is_junk = np.where(columns["verified"] != ABSENT, columns["verified"], columns["given"]) == JUNK
-        columns |= {name: pa.array(columns[name], mask=is_junk | (columns[name] < 0)) for name in _LABELS}
-        columns["key"] = self._keys(listing).take(rows)
-        columns["id"] = len(self.index) + np.arange(len(rows))
-        columns["shard"] = len(self.manifest["shards"]) + np.repeat(np.arange(len(packed)), sizes)
-        columns["group"] = np.full(len(rows), NO_GROUP)
-        columns["fingerprint"] = fingerprint_column(np.concatenate([receipt.fingerprints for receipt in packed]))
-        table = pa.table(columns, INDEX_SCHEMA)
-        if is_junk.any():
-            table = table.append_column(JUNK_COLUMN, pa.array(is_junk))
+    def _extended(self, listing: Listing, samples: pa.Table, rows: np.ndarray) -> pa.Table:
+        """Return the index with the packed samples, which are these rows of the listing."""
+        keys = self._match(listing)[0].take(rows).as_strings()
+        new = index_rows(listing, samples, keys, first_id=len(self.index), first_shard=len(self.manifest["shards"]))
         if self.settings.group_column:
-            table = table.append_column(JOINED_GROUP_COLUMN, table["group"])
-        return table
+            new = new.append_column(JOINED_GROUP_COLUMN, new["group"])
+        return with_rows(self.index, new)
 
     def _write_columns(self, listing: Listing, rows: np.ndarray, first_id: int) -> None:
         if len(rows) and listing.extras is not None and listing.extras.num_columns:
-            entry = write_columns(self.folder / self.columns_name, listing.extras.take(rows), first_id)
+            entry = write_columns(self.folder / self.columns_name, spilling.take(listing.extras, rows), first_id)
             self.manifest["columns"] = [*self.manifest.get("columns", []), entry]
 
     def _write_index(self, index: pa.Table) -> None:
         """Never overwrite the index that the manifest names: an append goes by way of a second name."""
         detour = self.manifest.get("index", {}).get("name") == INDEX
         with atomic(self.folder / (name := NEXT_INDEX if detour else INDEX)) as temporary:
-            pq.write_table(index, temporary, use_dictionary=["split", *_LABELS], write_statistics=_NUMBERS)
-            self.manifest["index"] = file_entry(name, temporary)
+            spilling.write_parquet(
+                index, temporary, use_dictionary=["split", *LABELS], write_statistics=_NUMBERS, write_page_checksum=True
+            )
+            self.manifest["index"] = index_entry(name, temporary)
         write_json(self.folder / MANIFEST, self.manifest)
         if detour:
             with local_copy(self.folder / NEXT_INDEX) as local, atomic(self.folder / INDEX) as temporary:
@@ -235,11 +227,11 @@ class Catalogue:
         merged = {}
         if self.settings.append:
             merged = {line["path"]: line["reason"] for line in read_json_lines(path)}
-            old = pa.array([key.encode(errors="replace") for key in merged], pa.large_string())
-            for key in added.filter(pc.is_in(added, old)).to_pylist():
-                merged.pop(key, None)
-        merged |= dict(quarantined)
-        write_json_lines(path, ({"path": key, "reason": reason} for key, reason in sorted(merged.items())))
+            old = Texts.of(merged)
+            for key in old.filter(old.index_in(Texts(added)) != NOT_FOUND):
+                del merged[key]
+        merged.update(quarantined)
+        write_json_lines(path, ({"path": key, "reason": merged[key]} for key in sorted(merged)))
         return len(merged)
 
     def _summarise(self, quarantined: list[tuple[str, str]]) -> str:
@@ -248,15 +240,6 @@ class Catalogue:
         shown = counts[:5] + [pair for pair in counts[5:] if pair[0].startswith("the tar ")][:20]
         lines = [f"  {count} x {reason}, such as {examples[reason]!r}" for reason, count in shown]
         return "\n".join([f"Quarantined {len(quarantined)} files, all listed in {self.folder / QUARANTINE}:", *lines])
-
-
-def _with_rows(index: pa.Table, rows: pa.Table) -> pa.Table:
-    """Join the tables. Either may lack an optional column."""
-    index = pa.concat_tables([index, rows], promote_options="default")
-    if JUNK_COLUMN in index.column_names:
-        place = index.schema.get_field_index(JUNK_COLUMN)
-        index = index.set_column(place, JUNK_COLUMN, index[JUNK_COLUMN].fill_null(False))
-    return index
 
 
 def _current_index(dataset: Dataset) -> pa.Table:

@@ -6,15 +6,16 @@ A shard holds one split, and copies must share one, so the images are surveyed f
 from dataclasses import replace
 
 import numpy as np
+import pyarrow as pa
 
 from fastnoisy.errors import FastnoisyError
 from fastnoisy.settings import ShardSettings
 from fastnoisy.shards.catalogue import Catalogue
-from fastnoisy.shards.format import ABSENT, JOINED_GROUP_COLUMN, LEFT_OUT, SPLITS, TEST, TRAIN, VAL, fingerprint_rows
+from fastnoisy.shards.format import ABSENT, JOINED_GROUP_COLUMN, LEFT_OUT, SPLITS, TEST, TRAIN, VAL
 from fastnoisy.shards.grouping import find_groups, join_groups
-from fastnoisy.shards.packing import Receipt, receipt_column
 from fastnoisy.shards.sides import draw_balanced, lots
 from fastnoisy.shards.sources.listing import Listing
+from fastnoisy.storage.spilling import as_array
 
 _MOST_OFF = 2
 """The factor by which a split may differ from its fraction. An append makes up for a shortfall at this rate at most."""
@@ -34,9 +35,9 @@ def keep_drawn_splits(listing: Listing, catalogue: Catalogue) -> Listing:
     return replace(listing, split=np.where((listing.split == TRAIN) & np.isin(known, drawn), known, listing.split))
 
 
-def draw_splits(listing: Listing, catalogue: Catalogue, survey: list[Receipt]) -> Listing:
+def draw_splits(listing: Listing, catalogue: Catalogue, survey: pa.Table) -> Listing:
     """Return the listing with its new rows' splits. `survey` has the usable images among them."""
-    rows = receipt_column(survey, "row")
+    rows = as_array(survey["row"])
     if not len(rows):
         return listing
     old = catalogue.index
@@ -75,15 +76,15 @@ def draw_splits(listing: Listing, catalogue: Catalogue, survey: list[Receipt]) -
 
 
 def _groups(
-    listing: Listing, catalogue: Catalogue, survey: list[Receipt], split: np.ndarray
+    listing: Listing, catalogue: Catalogue, survey: pa.Table, split: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return the groups of the old and the surveyed samples, and which samples would join two that are settled."""
     old = catalogue.index
-    digests = np.concatenate([old["digest"].to_numpy(), receipt_column(survey, "digest")])
-    fingerprints = np.concatenate([fingerprint_rows(old["fingerprint"]), *(each.fingerprints for each in survey)])
+    digests = np.concatenate([old["digest"].to_numpy(), as_array(survey["digest"])])
+    fingerprints = pa.chunked_array([*old["fingerprint"].chunks, *survey["fingerprint"].chunks])
     groups, bridges = find_groups(digests, fingerprints, old["group"][: catalogue.grouped].to_numpy())
     is_bridge = np.isin(digests, digests[bridges])
-    if (user_groups := catalogue.user_groups(listing, receipt_column(survey, "row"))) is not None:
+    if (user_groups := catalogue.user_groups(listing, as_array(survey["row"]))) is not None:
         settled = old[JOINED_GROUP_COLUMN].to_numpy() if len(old) else np.empty(0, np.int64)
         groups, bridges = join_groups(groups, user_groups, split != LEFT_OUT, settled)
         is_bridge[bridges[:, 0]] = True

@@ -10,6 +10,7 @@ import pyarrow as pa
 from fastnoisy.shards.format import DUPLICATES, LEAKS, LEFT_OUT, SPLITS
 from fastnoisy.shards.leaks import Leak
 from fastnoisy.storage.files import read_json_lines, write_json_lines
+from fastnoisy.storage.spilling import as_array, taken
 from fastnoisy.storage.urls import Place
 
 
@@ -17,7 +18,7 @@ def report_duplicates(
     folder: Place, index: pa.Table, classes: list[str], leaks: list[Leak], *, earlier: bool
 ) -> dict[str, int]:
     """Write the groups of several samples, and the leaks. Return their counts."""
-    numbers = index["group"].to_numpy()
+    numbers = as_array(index["group"])
     ids = np.flatnonzero(index["split"].to_numpy() != LEFT_OUT)
     ids = ids[np.argsort(numbers[ids], kind="stable")]
     same = numbers[ids[1:]] == numbers[ids[:-1]]
@@ -25,8 +26,8 @@ def report_duplicates(
     counts = {"groups": 0, "samples": len(ids), "conflicting": 0}
 
     def groups() -> Iterator[dict[str, Any]]:
-        batches = index.select(["group", "key", "split", "given", "verified"]).take(ids).to_batches(10_000)
-        rows = (row for batch in batches for row in batch.to_pylist())
+        blocks = taken(index.select(["group", "key", "split", "given", "verified"]), ids)
+        rows = (row for block in blocks for batch in block.to_batches(10_000) for row in batch.to_pylist())
         for _, group in itertools.groupby(rows, lambda row: row["group"]):
             samples = [_describe(row, classes) for row in group]
             conflicting = len({sample["label"] for sample in samples} - {None}) > 1

@@ -6,7 +6,7 @@ A fingerprint is the lowest cosine frequencies of the whole image. It knows no s
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -43,7 +43,7 @@ _MOST_FLIPPED_BITS = 8
 """Of a key's 64 bits. A copy at the tolerance flips 2 or 3."""
 _BIT_COUNTS = np.unpackbits(np.arange(2**16, dtype=np.uint16).view(np.uint8)).reshape(-1, 16).sum(1, dtype=np.uint8)
 _NEIGHBOURS = np.arange(-2, 3)
-_BLOCK = 1024
+CACHED_ROWS = 1024
 _CACHED_VALUES = 2**16
 """Rows and pixel values at a time, so that the work stays in the processor's cache."""
 
@@ -104,29 +104,16 @@ class Matcher:
 
     def __init__(self, fingerprints: np.ndarray) -> None:
         self._fingerprints = fingerprints
-        weights = uniform(np.arange(len(_DETAIL) * _TABLES * 64), "fingerprints") - 0.5
-        self._projection = weights.reshape(len(_DETAIL), -1).astype(np.float32)
-        rows, self._keys = self._hash(fingerprints)
+        rows, self._keys = _hash_detailed(fingerprints)
         self._rows = np.empty(self._keys.shape, np.int32)
         for table, keys in enumerate(self._keys):
             order = np.argsort(keys)
             self._rows[table] = rows[order]
             self._keys[table] = keys[order]
 
-    def _hash(self, fingerprints: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Return the rows that are not blank, and their keys by (table, row)."""
-        has_detail = np.empty(len(fingerprints), bool)
-        keys = np.empty((_TABLES, len(fingerprints)), np.uint64)
-        for start in range(0, len(fingerprints), _BLOCK):
-            block = slice(start, start + _BLOCK)
-            detail = fingerprints[block, : len(_DETAIL)].astype(np.float32)
-            has_detail[block] = _squares(detail) >= _LEAST_DETAIL**2
-            keys[:, block] = np.packbits(detail @ self._projection > 0, axis=1).view(">u8").T
-        return np.flatnonzero(has_detail), keys.compress(has_detail, axis=1)
-
     def matches(self, queries: np.ndarray) -> np.ndarray:
         """Return pairs of a query's row and the row of a copy of it. Of many copies, a query gets some."""
-        rows, keys = self._hash(queries)
+        rows, keys = _hash_detailed(queries)
         pairs = [np.empty((0, 2), np.int64)]
         for own, known, known_rows in zip(keys, self._keys, self._rows, strict=True):
             if len(known):
@@ -135,21 +122,47 @@ class Matcher:
                 pairs.append(np.stack([rows[asking], known_rows[places[asking, neighbour]]], 1))
         return self._confirmed(queries, np.concatenate(pairs))
 
-    def pairs(self) -> np.ndarray:
-        """Return enough pairs of rows to connect each set of copies."""
-        pairs = [np.empty((0, 2), np.int64)]
-        for keys, rows in zip(self._keys, self._rows, strict=True):
-            for gap in _NEIGHBOURS[_NEIGHBOURS > 0]:
-                places = np.flatnonzero(_are_close(keys[:-gap], keys[gap:]))
-                pairs.append(self._confirmed(self._fingerprints, np.stack([rows[places], rows[places + gap]], 1)))
-        return np.concatenate(pairs)
-
     def _confirmed(self, queries: np.ndarray, pairs: np.ndarray) -> np.ndarray:
         is_copy = np.empty(len(pairs), bool)
-        for start in range(0, len(pairs), _BLOCK):
-            first, second = pairs[start : start + _BLOCK].T
-            is_copy[start : start + _BLOCK] = are_copies(queries[first], self._fingerprints[second])
+        for start in range(0, len(pairs), CACHED_ROWS):
+            first, second = pairs[start : start + CACHED_ROWS].T
+            is_copy[start : start + CACHED_ROWS] = are_copies(queries[first], self._fingerprints[second])
         return pairs[is_copy]
+
+
+@cache
+def _projection() -> np.ndarray:
+    weights = uniform(np.arange(len(_DETAIL) * _TABLES * 64), "fingerprints") - 0.5
+    return weights.reshape(len(_DETAIL), -1).astype(np.float32)
+
+
+def hash_keys(fingerprints: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return which rows are not blank, and all rows' keys by (table, row)."""
+    has_detail = np.empty(len(fingerprints), bool)
+    keys = np.empty((_TABLES, len(fingerprints)), np.uint64)
+    for start in range(0, len(fingerprints), CACHED_ROWS):
+        block = slice(start, start + CACHED_ROWS)
+        detail = fingerprints[block, : len(_DETAIL)].astype(np.float32)
+        has_detail[block] = _squares(detail) >= _LEAST_DETAIL**2
+        keys[:, block] = np.packbits(detail @ _projection() > 0, axis=1).view(">u8").T
+    return has_detail, keys
+
+
+def _hash_detailed(fingerprints: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the rows that are not blank, and their keys."""
+    has_detail, keys = hash_keys(fingerprints)
+    return np.flatnonzero(has_detail), keys.compress(has_detail, axis=1)
+
+
+def close_neighbours(keys: np.ndarray) -> np.ndarray:
+    """Return the pairs of places among one table's sorted keys that may be copies."""
+    pairs = [np.empty((0, 2), np.int64)]
+    for gap in _NEIGHBOURS[_NEIGHBOURS > 0]:
+        for start in range(0, len(keys), _CACHED_VALUES):
+            block = keys[start : start + _CACHED_VALUES + gap]
+            places = start + np.flatnonzero(_are_close(block[:-gap], block[gap:]))
+            pairs.append(np.stack([places, places + gap], 1))
+    return np.concatenate(pairs)
 
 
 def are_copies(first: np.ndarray, second: np.ndarray) -> np.ndarray:

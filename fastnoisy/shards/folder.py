@@ -7,7 +7,7 @@ from fastnoisy.errors import FastnoisyError
 from fastnoisy.settings import ShardSettings
 from fastnoisy.shards.catalogue import NEXT_INDEX, Catalogue
 from fastnoisy.shards.format import DUPLICATES, FORMAT, INDEX, LEAKS, MANIFEST, QUARANTINE, UNFINISHED
-from fastnoisy.shards.packing import Task, receipt_name
+from fastnoisy.shards.receipts import Task, receipt_name
 from fastnoisy.storage.files import entries, scratch_label, write_text
 from fastnoisy.storage.locks import LOCK
 from fastnoisy.storage.ownership import Output, peek, peek_json

@@ -5,20 +5,25 @@ sample's group, and so no group's side: an image that resembles two groups joins
 """
 
 import numpy as np
+import pyarrow as pa
 
-from fastnoisy.shards.fingerprints import Matcher
-from fastnoisy.shards.format import LEFT_OUT, TEST, TRAIN, VAL
+from fastnoisy.shards.copy_search import copy_pairs
+from fastnoisy.shards.format import LEFT_OUT, TEST, TRAIN, VAL, fingerprint_column
 
 NO_GROUP = -1
 
 
-def find_groups(digests: np.ndarray, fingerprints: np.ndarray, settled: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def find_groups(
+    digests: np.ndarray, fingerprints: pa.ChunkedArray, settled: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
     """Return each sample's group, and the pairs of ids that are copies in different groups, one of them new.
 
     `settled` has the groups of the first samples, which stay as they are.
     """
     numbers, firsts, images = np.unique(digests, return_index=True, return_inverse=True)
-    pairs = Matcher(fingerprints[firsts]).pairs()
+    if isinstance(fingerprints, np.ndarray):
+        fingerprints = pa.chunked_array([fingerprint_column(fingerprints)])
+    pairs = copy_pairs(fingerprints, firsts)
     pairs = pairs[(firsts[pairs] >= len(settled)).any(1)]
     groups = np.full(len(numbers), NO_GROUP)
     groups[images[: len(settled)]] = settled

@@ -11,10 +11,16 @@ from fastnoisy.shards import versions
 from fastnoisy.shards.class_names import ClassNames
 from fastnoisy.shards.format import ABSENT, JUNK, LEFT_OUT, renumbering
 from fastnoisy.shards.labels import Labels
+from fastnoisy.storage.arrays import assign, blocks
 from fastnoisy.storage.urls import Place
 
 EMPTIED = -3
 """In a past decision, a class that has since lost all its samples."""
+
+
+def _look_up_in_place(column: np.ndarray, table: np.ndarray) -> None:
+    """A large column is mapped, and each page that is written to becomes this process's own."""
+    assign(column, lambda rows: table[column[rows]])
 
 
 class Labelling:
@@ -39,7 +45,7 @@ class Labelling:
         if self._lineage:
             self._apply(split)
         labels = self.labels
-        labels.unlabelled[np.flatnonzero((labels.given == ABSENT) & (labels.verified == ABSENT) & ~labels.junk)] = True
+        assign(labels.unlabelled, lambda rows: (labels.best(rows) == ABSENT) & ~labels.junk[rows])
         labels.unlabelled[self.dropped] = False
 
     @property
@@ -89,25 +95,34 @@ class Labelling:
         labels = self.labels
         table = self._table(self._stored_classes)
         for column in (labels.given, labels.verified):
-            column[:] = table[column]
-        was_used = self._is_used(labels.best())
+            _look_up_in_place(column, table)
+        was_used = self._is_used_by_samples()
         self._read_decisions(was_used)
 
         is_kept = self.decisions != ABSENT
         split[self.dropped] = LEFT_OUT
         labels.verified[self.ids[is_kept]] = self.decisions[is_kept]
         labels.junk[self.ids] = False
-        is_junk = labels.best() == JUNK
-        labels.junk[is_junk] = True
+        for rows in blocks(len(split)):
+            is_junk = labels.best(rows) == JUNK
+            labels.junk[rows][is_junk] = True
+            labels.given[rows][is_junk | (labels.given[rows] == JUNK)] = ABSENT
+            labels.verified[rows][is_junk] = ABSENT
         labels.junk[self.dropped] = False
-        labels.given[is_junk | (labels.given == JUNK)] = ABSENT
-        labels.verified[is_junk] = ABSENT
         if "classes" in self._lineage[-1]:  # a version of format 2 keeps the classes that it emptied
-            self._remove_classes(was_used & ~self._is_used(labels.best()[split != LEFT_OUT]))
+            self._remove_classes(was_used & ~self._is_used_by_samples(split))
         labels.reviewed[self.ids[self.decisions >= 0]] = True
 
     def _is_used(self, labels: np.ndarray) -> np.ndarray:
         return np.bincount(labels[labels >= 0], minlength=len(self.classes)) > 0
+
+    def _is_used_by_samples(self, split: np.ndarray | None = None) -> np.ndarray:
+        """Return which classes are some sample's best label. With `split`, a sample that is in none does not count."""
+        is_used = np.zeros(len(self.classes), bool)
+        for rows in blocks(len(self.labels.given)):
+            best = self.labels.best(rows)
+            is_used |= self._is_used(best if split is None else best[split[rows] != LEFT_OUT])
+        return is_used
 
     def _read_decisions(self, was_used: np.ndarray) -> None:
         """Find the newest decision on each id. Note in `was_used` the classes that any decision has named."""
@@ -129,5 +144,5 @@ class Labelling:
             return
         table = renumbering(np.where(is_emptied, ABSENT, np.cumsum(~is_emptied) - 1))
         for column in (self.labels.given, self.labels.verified, self.decisions):
-            column[:] = table[column]
+            _look_up_in_place(column, table)
         self._set_classes([name for name, is_gone in zip(self.classes, is_emptied, strict=True) if not is_gone])

@@ -1,104 +1,76 @@
-"""Writing one shard. A receipt beside it lets a restarted job, or another rank, go on without doing so again."""
+"""Checking the images of one shard, and writing it."""
 
 import hashlib
-import io
-import json
 import warnings
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
 from fastnoisy.shards.fingerprints import DTYPE, LENGTH, Matcher, fingerprints_of
-from fastnoisy.shards.format import ABSENT, digest_of
+from fastnoisy.shards.format import ABSENT, digest_of, fingerprint_rows
 from fastnoisy.shards.images import StoredImage, UnusableImageError, prepare_image
 from fastnoisy.shards.noise import Noise, thumbnail
+from fastnoisy.shards.receipts import PLACE_COLUMNS, Receipt, Task, read_receipt, receipt_name, write_receipt
 from fastnoisy.shards.sources.listing import Listing
 from fastnoisy.shards.tar_writing import HEADER_BYTES, add_member, end_tar
 from fastnoisy.storage.files import atomic, file_entry
+from fastnoisy.storage.spilling import as_array, take_cells
 from fastnoisy.storage.urls import Place
 
-PLACE_COLUMNS = ("row", "offset", "length", "width", "height", "digest", "given")
 _CONNECTIONS = 16
 _CHUNK_IMAGES, _CHUNK_BYTES = 256, 2**24
 """Images are fingerprinted together, to spread NumPy's overhead, as far as memory allows."""
 
 
-class Task(NamedTuple):
-    name: str
-    rows: np.ndarray
-    """Of the listing."""
-
-
-class Receipt(NamedTuple):
-    places: np.ndarray
-    """PLACE_COLUMNS for each stored sample."""
-    fingerprints: np.ndarray
-    entry: dict[str, Any] | None
-    """The manifest's entry, or None if no image was stored and there is no file."""
-    quarantined: list[tuple[str, str]]
-    leaked: list[tuple[str, int]]
-    """The key of each training image that val or test has too, and the digest that it has there."""
-    stamp: str
-
-
-def receipt_name(task: Task) -> str:
-    return f".{task.name}.receipt"
-
-
-def read_receipt(folder: Place, task: Task) -> Receipt:
-    content = io.BytesIO((folder / receipt_name(task)).read_bytes())
-    places, fingerprints = (np.load(content, allow_pickle=False) for _ in range(2))
-    return Receipt(places, fingerprints, *json.loads(content.read()))
-
-
-def receipt_column(receipts: list[Receipt], name: str) -> np.ndarray:
-    """Return one of PLACE_COLUMNS for all the receipts' samples."""
-    return np.concatenate([np.empty(0, np.int64), *(each.places[:, PLACE_COLUMNS.index(name)] for each in receipts)])
-
-
 class HeldOut:
     """The images of val and test, which must stay out of the training shards."""
 
-    def __init__(self, digests: np.ndarray, fingerprints: np.ndarray) -> None:
+    def __init__(self, digests: np.ndarray, fingerprints: pa.ChunkedArray) -> None:
         self._digests, firsts = np.unique(digests, return_index=True)
-        self._exact = frozenset(self._digests.tolist())
-        self._matcher = Matcher(fingerprints[firsts])
+        self._matcher = Matcher(fingerprint_rows(take_cells(fingerprints, firsts)))
         self.stamp = digest_of(self._digests.tobytes())
 
     def twins(self, digests: list[int], fingerprints: np.ndarray) -> dict[int, int]:
         """Return the digests that have a copy here, each with that of the copy."""
         near = {digests[row]: int(self._digests[twin]) for row, twin in self._matcher.matches(fingerprints).tolist()}
-        return near | {digest: digest for digest in self._exact.intersection(digests)}
+        return near | {digests[row]: digests[row] for row in _find(self._digests, digests)[0].tolist()}
+
+
+def _find(known: np.ndarray, digests: list[int]) -> tuple[np.ndarray, np.ndarray]:
+    """Return the rows of the digests that are among the sorted `known`, and their places there."""
+    wanted = np.array(digests, np.int64)
+    places = known.searchsorted(wanted)
+    rows = np.flatnonzero(places < known.searchsorted(wanted, "right"))
+    return rows, places[rows]
 
 
 class Survey:
     """What a survey found, so that an image which is stored as it came need not be decoded a second time."""
 
-    def __init__(self, receipts: list[Receipt]) -> None:
-        self._digests, firsts = np.unique(receipt_column(receipts, "digest"), return_index=True)
-        self._widths = receipt_column(receipts, "width")[firsts]
-        self._heights = receipt_column(receipts, "height")[firsts]
-        self._fingerprints = np.concatenate([receipt.fingerprints for receipt in receipts])[firsts]
-
-    def _place(self, digest: int) -> int | None:
-        place = int(self._digests.searchsorted(digest))
-        return place if place < len(self._digests) and self._digests[place] == digest else None
+    def __init__(self, samples: pa.Table) -> None:
+        self._digests, self._firsts = np.unique(as_array(samples["digest"]), return_index=True)
+        self._widths = as_array(samples["width"])[self._firsts]
+        self._heights = as_array(samples["height"])[self._firsts]
+        self._fingerprints = samples["fingerprint"]
 
     def recall(self, encoded: bytes) -> StoredImage | None:
         """Return the image, without its miniature, if these very bytes were found fit to store."""
-        if (place := self._place(digest_of(encoded))) is None:
+        digest = digest_of(encoded)
+        place = int(self._digests.searchsorted(digest))
+        if place == len(self._digests) or self._digests[place] != digest:
             return None
         extension = "png" if encoded.startswith(b"\x89PNG") else "jpg"
         return StoredImage(encoded, extension, int(self._widths[place]), int(self._heights[place]))
 
     def fill_in(self, digests: list[int], fingerprints: np.ndarray) -> None:
-        for row, place in enumerate(map(self._place, digests)):
-            if place is not None:
-                fingerprints[row] = self._fingerprints[place]
+        rows, places = _find(self._digests, digests)
+        if len(rows):
+            fingerprints[rows] = fingerprint_rows(take_cells(self._fingerprints, self._firsts[places]))
 
 
 class _Checked(NamedTuple):
@@ -127,7 +99,7 @@ class Packer:
     survey: Survey | None = None
 
     def __call__(self, task: Task) -> None:
-        keys = self.listing.keys.take(task.rows).to_pylist()
+        keys = take_cells(self.listing.keys, task.rows).to_pylist()
         places = self.listing.place[task.rows].tolist()
         stamps = list(map(self.listing.origin.stamp, keys, places))
         stamp = hashlib.sha256(repr((keys, stamps, self.held_out and self.held_out.stamp)).encode()).hexdigest()
@@ -138,10 +110,7 @@ class Packer:
             (self.folder / receipt_name(task)).unlink()
         with warnings.catch_warnings(action="ignore"):  # Pillow's, about odd metadata
             receipt = (self._pack if self.stores else self._survey)(task, keys, places, stamp)
-        with atomic(self.folder / receipt_name(task)) as temporary, temporary.open("wb") as file:
-            np.save(file, receipt.places)
-            np.save(file, receipt.fingerprints)
-            file.write(json.dumps(receipt[2:]).encode())
+        write_receipt(self.folder, task, receipt)
 
     def _survey(self, task: Task, keys: list[str], places: list[int], stamp: str) -> Receipt:
         found: list[tuple[int, ...]] = []

@@ -28,14 +28,17 @@ from fastnoisy.shards.format import (
 )
 from fastnoisy.shards.inspection import inspect, say_what_was_read
 from fastnoisy.shards.noise import Noise, hide_truth, parse_noise, reveal
-from fastnoisy.shards.packing import Packer, Receipt, Survey, Task, read_receipt
+from fastnoisy.shards.packing import Packer, Survey
+from fastnoisy.shards.receipts import Task, read_receipts
 from fastnoisy.shards.shaping import shape_labels, with_remembered
 from fastnoisy.shards.sources import read_source
 from fastnoisy.shards.sources.listing import Columns, Listing, check_classes
 from fastnoisy.shards.sources.questions import question_classes
 from fastnoisy.shards.user_groups import check_groups
 from fastnoisy.storage.locks import exclusive_for_ranks
-from fastnoisy.storage.urls import PathLike, Place, concurrently, locate
+from fastnoisy.storage.text_table import check_row_count
+from fastnoisy.storage.texts import Texts
+from fastnoisy.storage.urls import PathLike, Place, locate
 
 
 class _Alone:
@@ -71,13 +74,14 @@ def shard(source: PathLike, data: PathLike, **options: Any) -> dict[str, Any]:
     with exclusive_for_ranks(folder, team.on_main) as check_hold:
         team.on_main(lambda: check_folder(folder, settings))
         catalogue = Catalogue(folder, settings, remembered)
+        check_row_count(f"With {source}, {folder}" if settings.append else source, catalogue.rows + len(listing.keys))
         listing = keep_drawn_splits(catalogue.renumber(listing), catalogue)
         check_classes(source, listing.classes)
-        listing, receipts = _Job(source, listing, catalogue, team).pack()
+        listing, tasks = _Job(source, listing, catalogue, team).pack()
 
         def finish() -> None:
             check_hold()
-            catalogue.add(source, listing, receipts())
+            catalogue.add(source, listing, read_receipts(folder, tasks))
             remove_scrap(folder, catalogue)
 
         team.on_main(finish)
@@ -133,8 +137,8 @@ class _Job:
         self._packer = Packer(listing, folder, catalogue.max_side, noise, catalogue.rows, known, frozenset())
         team.on_main(lambda: _refuse_moves(source, self._packer, catalogue))
 
-    def pack(self) -> tuple[Listing, Callable[[], list[Receipt]]]:
-        """Write the shards. Return the listing with its final splits and labels, and what reads the receipts."""
+    def pack(self) -> tuple[Listing, list[Task]]:
+        """Write the shards. Return the listing with its final splits and labels, and the tasks that were done."""
         settings = self._settings
         listing = self._packer.listing
         is_new = self._packer.known == 0
@@ -152,16 +156,15 @@ class _Job:
         packer = replace(self._start(train + others), listing=listing, survey=survey)
         # Val and test come first, so that their images never enter a training shard.
         self._run(packer, others, "Sharding")
-        receipts = self._receipts(others)
-        held_out = None if settings.keep_leaks else self._catalogue.held_out(receipts)
+        held_out = None if settings.keep_leaks else self._catalogue.held_out(read_receipts(self._folder, others))
         self._run(replace(packer, held_out=held_out), train, "Sharding")
-        return listing, lambda: self._receipts(train) + receipts
+        return listing, train + others
 
     def _draw_splits(self, is_new: np.ndarray) -> tuple[Listing, Survey]:
         tasks = self._deal("survey", is_new)
         self._run(replace(self._start(tasks), stores=False), tasks, "Finding copies")
-        receipts = self._receipts(tasks)
-        return draw_splits(self._packer.listing, self._catalogue, receipts), Survey(receipts)
+        samples = read_receipts(self._folder, tasks).samples
+        return draw_splits(self._packer.listing, self._catalogue, samples), Survey(samples)
 
     def _deal(self, prefix: str, *chosen: np.ndarray) -> list[Task]:
         """Deal each choice of rows into shards, shuffled, so that a sequential reader also sees mixed classes."""
@@ -194,9 +197,6 @@ class _Job:
 
         team.collect(work)
 
-    def _receipts(self, tasks: list[Task]) -> list[Receipt]:
-        return concurrently(lambda task: read_receipt(self._folder, task), tasks)
-
 
 def _refuse_moves(source: Place, packer: Packer, catalogue: Catalogue) -> None:
     """Runs have trained on a sample's split, or been scored on it, so an append cannot change it."""
@@ -219,5 +219,6 @@ def _digest_plan(listing: Listing, settings: ShardSettings, noise: Noise | None,
     matrix = np.empty(0) if noise is None or noise.matrix is None else noise.matrix
     for array in (listing.place, listing.split, listing.given, listing.verified, listing.oracle, matrix):
         digest.update(np.ascontiguousarray(array).data)
-    digest.update(listing.keys.buffers()[2])
+    for block in Texts(listing.keys).blocks():
+        digest.update(b"\0".join(block.to_numpy(zero_copy_only=False)))
     return digest.hexdigest()

@@ -3,7 +3,9 @@
 import csv
 import itertools
 import json
+import os
 import re
+from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TextIO
@@ -15,15 +17,19 @@ import pyarrow.compute as pc
 from fastnoisy.errors import FastnoisyError
 from fastnoisy.storage.files import local_copy
 from fastnoisy.storage.parquet_reading import PARQUET_ENDINGS, open_parquet, parquet_text
+from fastnoisy.storage.spilling import Spill, computed
 from fastnoisy.storage.text_table import (
+    MAX_ROWS,
     TEXT,
     NoKeyColumnError,
     NotATableError,
     TextTable,
     cell_text,
+    check_row_count,
     column_name,
     not_one_value,
     text_array,
+    trimmed,
 )
 from fastnoisy.storage.urls import Place
 
@@ -69,6 +75,19 @@ def open_text(path: Place) -> Iterator[TextIO]:
         raise NotATableError(f"{path} is not UTF-8 text. Save it as UTF-8 (in a spreadsheet: CSV UTF-8).") from None
 
 
+@contextmanager
+def open_lines(path: Place) -> Iterator[TextIO]:
+    """Open a table or a list, unless it has too many lines. They are counted far sooner than they are parsed."""
+    with open_text(path) as file:
+        if os.fstat(file.fileno()).st_size > MAX_ROWS:
+            count = 0
+            while chunk := file.buffer.read(2**20):
+                count += np.count_nonzero(np.frombuffer(chunk, np.uint8) == ord("\n"))
+                check_row_count(path, count, "lines")
+            file.seek(0)
+        yield file
+
+
 def json_object(text: str | bytes, where: str) -> dict[str, Any]:
     return _as_object(_parse_json(text, where), where)
 
@@ -76,15 +95,17 @@ def json_object(text: str | bytes, where: str) -> dict[str, Any]:
 def _from_rows(source: Place, header: list[str], rows: Iterator[tuple[int, list[str]]]) -> TextTable:
     if len(header) > MAX_COLUMNS:
         raise FastnoisyError(f"{source} has more than {MAX_COLUMNS} columns. Keep those of the paths and the labels.")
-    lines = [np.empty(0, np.int64)]
-    chunks: list[list[pa.Array]] = [[] for _ in header]
+    lines = array("i")
+    numbers = list(map(str, range(len(header))))  # the names may repeat
+    spill = Spill()
+    spill.add(pa.schema(dict.fromkeys(numbers, TEXT)).empty_table())
     while batch := list(itertools.islice(rows, _BATCH_CELLS // max(len(header), 1))):
-        lines.append(np.array([line for line, _ in batch]))
-        for chunk, cells in zip(chunks, zip(*(row for _, row in batch), strict=True), strict=True):
-            chunk.append(text_array(cells))
-    table = TextTable(np.concatenate(lines))
-    for spelling, chunk in zip(header, chunks, strict=True):
-        table.add(source, spelling, pa.chunked_array(chunk, TEXT))
+        lines.extend([line for line, _ in batch])
+        columns = zip(*(row for _, row in batch), strict=True)
+        spill.add(pa.table([trimmed(text_array(cells)) for cells in columns], numbers))
+    table = TextTable(np.asarray(lines))
+    for spelling, cells in zip(header, spill.finish().columns, strict=True):
+        table.add(source, spelling, cells)
     return table
 
 
@@ -108,14 +129,15 @@ def _find_header(source: Place, lines: list[str], keys: Sequence[str]) -> tuple[
 
 
 def _csv(source: Place, keys: Sequence[str]) -> TextTable:
-    with open_text(source) as file:
+    with open_lines(source) as file:
         start = list(itertools.islice(file, MAX_LINES_ABOVE_HEADER + 1))
         header_line, delimiter, header = _find_header(source, start, keys)
         body = itertools.chain(start[header_line:], file, [_END])
         table = _from_rows(source, header, _csv_rows(source, body, header_line, delimiter, header))
     for name, cells in table.columns.items():
-        if (row := pc.index(pc.match_substring_regex(cells, "[\r\n]"), True).as_py()) >= 0:
-            table.faults[name] = f"{source}, line {table.lines[row]}: a cell runs over several lines. Close its quote."
+        has_break = computed(cells, lambda block: pc.match_substring_regex(block, "[\r\n]").fill_null(False))
+        if len(lines := table.lines[has_break]):
+            table.faults[name] = f"{source}, line {lines[0]}: a cell runs over several lines. Close its quote."
     return table
 
 
@@ -190,7 +212,7 @@ def _json(source: Place) -> TextTable:
             faults[name] = not_one_value(f"{source}, line {line}", f"{value!r:.60}")
         return ""
 
-    with open_text(source) as file:
+    with open_lines(source) as file:
         header = list(dict.fromkeys(name for _, values in _json_objects(source, file) for name in values))
         file.seek(0)
         objects = _json_objects(source, file)

@@ -10,9 +10,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fastnoisy.errors import FastnoisyError
+from fastnoisy.storage.spilling import nulls
 from fastnoisy.storage.urls import Place
 
 TEXT = pa.large_string()
+MAX_ROWS = 250_000_000
+"""Of a table, a source or a data set. Sharding so many takes about 40 GB of memory on the first rank."""
 
 
 class NotATableError(FastnoisyError):
@@ -41,19 +44,35 @@ class TextTable:
     """The classes of Hugging Face's ClassLabel columns, whose cells hold the names in place of the numbers."""
 
     def add(self, source: Place, spelling: str, cells: pa.ChunkedArray) -> None:
+        """Take cells that are `trimmed`."""
         name = column_name(spelling)
         if name in self.columns:
             self.faults[name] = f"{source} has two columns called {name!r}. Rename one of them."
         elif name:
-            trimmed = pc.utf8_trim_whitespace(cells)
-            self.columns[name] = pc.if_else(pc.equal(trimmed, ""), None, trimmed)
+            self.columns[name] = cells
             self.spellings[name] = spelling.strip()
+
+    def check(self, name: str) -> None:
+        if name in self.faults:
+            raise FastnoisyError(self.faults[name])
 
     def column(self, name: str) -> pa.ChunkedArray:
         """Return the cells with "" for an empty one. A column that the table lacks is empty."""
-        if name in self.faults:
-            raise FastnoisyError(self.faults[name])
-        return self.columns.get(name, pa.chunked_array([pa.nulls(len(self.lines), TEXT)])).fill_null("")
+        self.check(name)
+        cells = self.columns[name] if name in self.columns else nulls(len(self.lines), TEXT)
+        return cells.fill_null("") if cells.null_count else cells
+
+
+def trimmed(cells: pa.Array) -> pa.Array:
+    cells = pc.utf8_trim_whitespace(cells)
+    return pc.if_else(pc.equal(cells, ""), None, cells)
+
+
+def check_row_count(source: object, count: int, what: str = "rows") -> None:
+    if count > MAX_ROWS:
+        raise FastnoisyError(
+            f"{source} has {count:,} {what} or more, and the limit is {MAX_ROWS:,}. Divide it into several data sets."
+        )
 
 
 def column_name(cell: str) -> str:

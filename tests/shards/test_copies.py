@@ -4,6 +4,7 @@ import io
 import itertools
 
 import numpy as np
+import pyarrow as pa
 import pytest
 from helpers import write_files
 from hypothesis import given
@@ -17,8 +18,10 @@ from fastnoisy import FastnoisyError
 from fastnoisy.methods.expertnet import _hold_out
 from fastnoisy.settings import Settings
 from fastnoisy.shards import versions
+from fastnoisy.shards.copy_search import copy_pairs
 from fastnoisy.shards.dataset import Dataset
-from fastnoisy.shards.fingerprints import Matcher, Miniature, fingerprints_of
+from fastnoisy.shards.fingerprints import Miniature, fingerprints_of
+from fastnoisy.shards.format import fingerprint_column
 from fastnoisy.shards.grouping import components
 from fastnoisy.shards.labels import Labels
 from fastnoisy.storage.files import read_json_lines
@@ -109,7 +112,8 @@ def test_blank_images_and_other_colours_are_no_copies(tmp_path):
 def test_a_crowd_of_copies_is_one_group_at_a_linear_cost():
     noise = np.random.default_rng(0).integers(-9, 10, (3000, 16, 16, 3))
     pixels = (np.asarray(photo(0, (16, 16))).clip(9, 246) + noise // 3).astype(np.uint8)
-    pairs = Matcher(fingerprints_of([Miniature(image, 16, 16) for image in pixels])).pairs()
+    fingerprints = fingerprint_column(fingerprints_of([Miniature(image, 16, 16) for image in pixels]))
+    pairs = copy_pairs(pa.chunked_array([fingerprints]), np.arange(3000))
     assert not components(3000, pairs).any()
     assert len(pairs) <= 16 * 3000
 

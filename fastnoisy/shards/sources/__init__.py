@@ -27,12 +27,12 @@ from fastnoisy.shards.sources import (
 )
 from fastnoisy.shards.sources.archive_folders import InArchive, open_folder, tar_folder
 from fastnoisy.shards.sources.archives import open_archive, uncompressed
+from fastnoisy.shards.sources.file_tree import Tree, at_top, ending_with
 from fastnoisy.shards.sources.listing import Columns, Listing
-from fastnoisy.shards.sources.names import ARCHIVE_ENDINGS, IMAGE_EXTENSIONS, TAR_ENDINGS, extension_of
+from fastnoisy.shards.sources.names import ARCHIVE_ENDINGS, TAR_ENDINGS
 from fastnoisy.shards.sources.origins import Files
 from fastnoisy.shards.sources.own_folders import is_own_folder
 from fastnoisy.shards.sources.unsupported import why_unread
-from fastnoisy.shards.sources.walking import find_files
 from fastnoisy.storage.parquet_reading import PARQUET_ENDINGS
 from fastnoisy.storage.text_table import NotATableError
 from fastnoisy.storage.urls import Place, locate
@@ -101,19 +101,19 @@ def _read_archive(source: Place, columns: Columns, workers: int) -> Listing:
     return _read_folder(folder, columns, workers)
 
 
-def _read_folder(source: Place, columns: Columns, workers: int, tree: trees.Tree | None = None) -> Listing:
+def _read_folder(source: Place, columns: Columns, workers: int, tree: Tree | None = None) -> Listing:
     for layout in _LAYOUTS:
         if (listing := layout.read(source, columns, workers)) is not None:
             return replace(listing, has_class_list=True)
-    tree = tree or trees.Tree.of(source, find_files(source))
+    tree = tree or Tree.of(source)
     if (listing := _read_packed(tree, columns, workers)) is not None:
         return listing
     found = trees.read(tree, columns, workers)
     if isinstance(found, Listing):
         return found
     listing = _read_folder(source / found, columns, workers, tree.inside(found))
-    outside = [path for path in tree.images if "/" not in path and extension_of(path) in IMAGE_EXTENSIONS]
-    trees.name_unread([path for path in tree.label_files() if not path.startswith(f"{found}/")])
+    outside = list(at_top(tree.photos))
+    trees.name_unread(path for path in tree.label_files if not path.startswith(f"{found}/"))
     return replace(
         listing,
         layout=f"{listing.layout}, under {found}/",
@@ -122,23 +122,23 @@ def _read_folder(source: Place, columns: Columns, workers: int, tree: trees.Tree
     )
 
 
-def _read_packed(tree: trees.Tree, columns: Columns, workers: int) -> Listing | None:
+def _read_packed(tree: Tree, columns: Columns, workers: int) -> Listing | None:
     """Read a folder whose images are in tars, in one archive, or in Parquet files."""
     source = tree.root
-    if tree.photos <= trees.MOST_PREVIEWS and not columns.image_root:
+    if len(tree.photos) <= trees.MOST_PREVIEWS and not columns.image_root:
         archives = web_tars.find_tars(source, TAR_ENDINGS)
         if len(archives) > 1:
             return web_tars.read(source, archives, columns, workers)
         if not archives and not tree.images:
-            archives = [source / path for path in tree.others if path.casefold().endswith(ARCHIVE_ENDINGS)]
-        has_table = any(path.casefold().endswith((".csv", ".tsv", ".jsonl")) for path in tree.label_files())
+            archives = [source / path for path in ending_with(tree.others, ARCHIVE_ENDINGS)]
+        has_table = bool(ending_with(tree.label_files, (".csv", ".tsv", ".jsonl")))
         # A table may label the archive's images. Only WebDataset's have labels that surely outrank it.
         if len(archives) == 1 and not has_table:
             return _read_archive(archives[0], columns, workers)
         if len(archives) == 1 and archives[0].name.casefold().endswith(TAR_ENDINGS):
             with suppress(sidecars.NoLabelsError):
                 return web_tars.read(source, archives, columns, workers)
-    parquets = [source / path for path in tree.others if path.casefold().endswith(PARQUET_ENDINGS)]
+    parquets = [source / path for path in ending_with(tree.others, PARQUET_ENDINGS)]
     try:
         has_images = bool(parquets) and parquet_images.holds_images(parquets[0], columns)
     except NotATableError:

@@ -2,8 +2,9 @@
 
 import re
 
-from fastnoisy.shards.sources.listing import Columns, Draft, Listing, Row, refuse_columns
+from fastnoisy.shards.sources.listing import Columns, Draft, Listing, refuse_columns
 from fastnoisy.shards.sources.origins import Files
+from fastnoisy.shards.sources.rows import Row, Rows
 from fastnoisy.shards.sources.walking import find_images
 from fastnoisy.storage.files import entries
 from fastnoisy.storage.urls import Place
@@ -22,4 +23,4 @@ def read(source: Place, columns: Columns, workers: int) -> Listing | None:
     refuse_columns(source, columns)
     rows = [Row(f"training/{name}", "train", CLASSES[int(name[0])]) for name in train]
     rows += [Row(f"testing/{name}", "test", None, CLASSES[int(name[0])]) for name in test]
-    return Draft(rows, "ANIMAL-10N", CLASSES).build(Files(source))
+    return Draft(Rows.of(rows), "ANIMAL-10N", CLASSES).build(Files(source))

@@ -9,8 +9,9 @@ import numpy as np
 
 from fastnoisy.errors import FastnoisyError, unknown
 from fastnoisy.shards.sources import lists
-from fastnoisy.shards.sources.listing import Columns, Draft, Listing, Row
+from fastnoisy.shards.sources.listing import Columns, Draft, Listing
 from fastnoisy.shards.sources.origins import Arrays
+from fastnoisy.shards.sources.rows import Row, Rows
 from fastnoisy.storage.files import entries
 from fastnoisy.storage.urls import Place
 
@@ -103,7 +104,7 @@ def _read(source: Place, folder: Place, edition: _Edition, ending: str, columns:
     labels = zip(column(columns.given or "original"), column(columns.verified), column(oracle), strict=True)
     rows = [Row(f"train/{n:05d}", "train", *three, place=n) for n, three in enumerate(labels)]
     rows += [Row(f"test/{n:05d}", "test", None, label, place=count + n) for n, label in enumerate(truth[count:])]
-    return Draft(rows, f"CIFAR-{len(classes)}", classes).build(Arrays(np.ascontiguousarray(pixels, np.uint8)))
+    return Draft(Rows.of(rows), f"CIFAR-{len(classes)}", classes).build(Arrays(np.ascontiguousarray(pixels, np.uint8)))
 
 
 def _read_batch(path: Place, edition: _Edition) -> tuple[np.ndarray, list[int]]:

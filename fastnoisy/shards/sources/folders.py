@@ -5,11 +5,15 @@ import unicodedata
 from collections import Counter, defaultdict
 from typing import NamedTuple
 
+import numpy as np
+
 from fastnoisy.errors import FastnoisyError
-from fastnoisy.shards.format import SPLITS
-from fastnoisy.shards.sources.listing import Draft, Row
+from fastnoisy.shards.format import ABSENT, SPLITS
+from fastnoisy.shards.sources.listing import Draft
 from fastnoisy.shards.sources.markers import UNLABELLED_NAMES
 from fastnoisy.shards.sources.names import IMAGE_FOLDERS, SPLIT_NAMES, split_folders, words_of
+from fastnoisy.shards.sources.rows import Rows
+from fastnoisy.storage.texts import Texts
 from fastnoisy.storage.urls import Place
 
 LEVELS = ("folder", "subfolder")
@@ -28,9 +32,10 @@ class _Folder(NamedTuple):
     """The names from its class's folder on. With none, its images are unlabelled."""
 
 
-def read(source: Place, images: list[str], level: str | None = None) -> Draft:
+def read(source: Place, images: Texts, level: str | None = None) -> Draft:
     """Label the images by their folders, and refuse a tree that can be read in two ways unless `level` is given."""
-    counts = Counter(path.rpartition("/")[0] for path in images)
+    paths, homes = images.folders
+    counts = Counter(dict(zip(paths, np.bincount(homes).tolist(), strict=True)))
     loose = counts.pop("", 0)
     if loose > counts.total():
         which = "most of its images" if counts else "images"
@@ -44,9 +49,22 @@ def read(source: Place, images: list[str], level: str | None = None) -> Draft:
         folders = {path: _Folder(split, below[1:]) for path, (split, below) in folders.items()}
         layout = layout.replace("class folders", "class subfolders")
     names = _class_names({(split, below[0]) for split, below in folders.values() if below})
-    labels = {path: (split, names[below[0]] if below else None) for path, (split, below) in folders.items()}
-    rows = [Row(path, *labels[path.rpartition("/")[0]]) for path in images if "/" in path]
-    return Draft(rows, layout)
+    return Draft(_rows(images, folders, names), layout)
+
+
+def _rows(images: Texts, folders: dict[str, _Folder], classes: dict[str, str]) -> Rows:
+    """Return the images that are in a folder. `classes` has the class of each folder's name."""
+    paths, homes = images.folders
+    is_inside = np.array(list(map(bool, paths)), bool)[homes]
+    homes = homes[is_inside]
+    numbers = {name: number for number, name in enumerate(sorted(set(classes.values())))}
+    splits = np.zeros(len(paths), np.int8)
+    labels = np.full(len(paths), ABSENT, np.int32)
+    for number, path in enumerate(paths):
+        if folder := folders.get(path):
+            splits[number] = SPLITS.index(folder.split)
+            labels[number] = numbers[classes[folder.below[0]]] if folder.below else ABSENT
+    return Rows.from_columns(images.filter(is_inside), list(numbers), split=splits[homes], given=labels[homes])
 
 
 def _splits(source: Place, paths: dict[str, list[str]], level: str | None) -> tuple[dict[str, _Folder], str]:

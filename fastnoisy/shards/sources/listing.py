@@ -3,7 +3,6 @@
 import posixpath
 import re
 import unicodedata
-from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import NamedTuple
@@ -12,9 +11,12 @@ import numpy as np
 import pyarrow as pa
 
 from fastnoisy.errors import FastnoisyError, unknown
-from fastnoisy.shards.format import ABSENT, MAX_CLASSES, SPLITS
+from fastnoisy.shards.format import ABSENT, MAX_CLASSES, TRAIN
 from fastnoisy.shards.sources.names import SPLIT_NAMES
-from fastnoisy.shards.sources.origins import NOWHERE, Origin
+from fastnoisy.shards.sources.origins import Origin
+from fastnoisy.shards.sources.rows import LABELS, Rows
+from fastnoisy.storage import spilling
+from fastnoisy.storage.texts import Texts
 from fastnoisy.storage.urls import Place
 
 _EXAMPLES = 3
@@ -40,24 +42,16 @@ class Columns(NamedTuple):
         return self.given, self.verified, self.oracle
 
 
-class Row(NamedTuple):
-    """One sample. The labels are class names."""
-
-    key: str
-    split: str
-    given: str | None
-    verified: str | None = None
-    oracle: str | None = None
-    place: int = NOWHERE
-
-
 @dataclass(frozen=True)
 class Listing:
-    """A source's samples. A row whose given and verified labels are both ABSENT is unlabelled."""
+    """A source's samples. A row whose given and verified labels are both ABSENT is unlabelled.
+
+    The keys and the extras may be spilled to disk, so pick rows of them with `storage.spilling`.
+    """
 
     origin: Origin
     classes: list[str]
-    keys: pa.Array
+    keys: pa.ChunkedArray
     place: np.ndarray
     split: np.ndarray
     given: np.ndarray
@@ -81,25 +75,31 @@ class Listing:
     def take(self, rows: np.ndarray) -> "Listing":
         """Return the listing of the numbered rows, in the order given. The classes stay as they are."""
         numbers = {name: getattr(self, name)[rows] for name in ("place", "split", "given", "verified", "oracle")}
-        extras = None if self.extras is None else self.extras.take(rows)
-        return replace(self, keys=self.keys.take(rows), extras=extras, **numbers)
+        extras = None if self.extras is None else spilling.take(self.extras, rows)
+        return replace(self, keys=spilling.take_cells(self.keys, rows), extras=extras, **numbers)
 
 
 @dataclass
 class Draft:
     """What a reader has found, before it is numbered and sorted."""
 
-    rows: list[Row]
+    rows: Rows
     layout: str
     classes: list[str] | None = None
     """In the source's own order, if it has one."""
     rejected: list[tuple[str, str]] = field(default_factory=list)
     extras: pa.Table | None = None
     """For the first rows. Those that were added later have no cells."""
+    mentions: np.ndarray | None = None
+    """Where each row stood in its table, if the rows have been sorted."""
 
     @property
     def has_labels(self) -> bool:
-        return any(row.given or row.verified for row in self.rows)
+        return bool(self.rows.names_in("given", "verified"))
+
+    def named_keys(self) -> Texts:
+        """Return the keys of the rows, and the rejected ones."""
+        return self.rows.keys + Texts.of(key for key, _ in self.rejected)
 
     def add_column(self, name: str, cells: pa.ChunkedArray) -> None:
         if self.extras is None:
@@ -107,47 +107,56 @@ class Draft:
         elif name not in self.extras.column_names:
             self.extras = self.extras.append_column(name, cells)
 
-    def build(self, origin: Origin, unlisted: Sequence[str] = ()) -> Listing:
+    def build(self, origin: Origin, unlisted: Texts | None = None) -> Listing:
         """Number the classes, by name unless the source fixes their order, and sort the rows by key."""
-        order = []
-        rows = []
-        rejected = list(self.rejected)
-        keys = [row.key for row in self.rows]
-        for number in sorted(range(len(keys)), key=keys.__getitem__):
-            row = self.rows[number]
-            if row.split != "train" and row.oracle is not None:  # only training is kept from the truth
-                row = row._replace(verified=row.verified or row.oracle, oracle=None)
-            if not row.key.isascii() and row.key.encode(errors="replace").decode() != row.key:
-                rejected.append((row.key, "its name is not valid UTF-8"))
-            else:
-                order.append(number)
-                rows.append(row)
-        classes = _sorted_classes(rows) if self.classes is None else self.classes
-        numbers: dict[str | None, int] = {None: ABSENT} | {name: number for number, name in enumerate(classes)}
+        is_unicode = self.rows.keys.is_unicode()
+        misspelt = [(key, "its name is not valid UTF-8") for key in self.rows.keys.filter(~is_unicode).sorted()]
+        order = self.rows.keys.order()
+        order = order[is_unicode[order]]
+        rows = _with_truth_outside_train(self.rows.take(order))
+        used = rows.names_in(*LABELS)
+        classes = _sorted_classes(used) if self.classes is None else [*self.classes, *sorted(used - {*self.classes})]
+        numbers = {name: number for number, name in enumerate(classes)}
+        rows = rows.relabelled([numbers.get(name, ABSENT) for name in rows.names], classes)
         extras = self.extras
         if extras is not None:
-            positions = np.array(order, np.int64)
-            extras = extras.take(pa.array(positions, mask=positions >= len(extras)))
+            extras = spilling.take(_padded(extras, len(self.rows)), order)
         return Listing(
             origin=origin,
             classes=classes,
-            keys=pa.array((row.key for row in rows), pa.large_string()),
-            place=np.fromiter((row.place for row in rows), np.int64),
-            split=np.fromiter((SPLITS.index(row.split) for row in rows), np.int8),
-            given=np.fromiter((numbers[row.given] for row in rows), np.int32),
-            verified=np.fromiter((numbers[row.verified] for row in rows), np.int32),
-            oracle=np.fromiter((numbers[row.oracle] for row in rows), np.int32),
-            rejected=rejected,
+            keys=rows.keys.as_strings(),
+            place=rows.place,
+            split=rows.split,
+            given=rows.given,
+            verified=rows.verified,
+            oracle=rows.oracle,
+            rejected=self.rejected + misspelt,
             extras=extras,
             layout=self.layout,
-            unlisted=len(unlisted),
-            unlisted_examples=list(unlisted[:_EXAMPLES]),
+            unlisted=len(unlisted or ()),
+            unlisted_examples=unlisted.between(0, _EXAMPLES) if unlisted else [],
             has_class_list=self.classes is not None,
         )
 
 
-def _sorted_classes(rows: list[Row]) -> list[str]:
-    classes = sorted({name for row in rows for name in (row.given, row.verified, row.oracle) if name is not None})
+def _with_truth_outside_train(rows: Rows) -> Rows:
+    """Only training is kept from the truth."""
+    is_known = (rows.split != TRAIN) & (rows.oracle != ABSENT)
+    return rows.with_columns(
+        verified=np.where(is_known & (rows.verified == ABSENT), rows.oracle, rows.verified),
+        oracle=np.where(is_known, ABSENT, rows.oracle),
+    )
+
+
+def _padded(table: pa.Table, count: int) -> pa.Table:
+    if len(table) == count:
+        return table
+    blank = pa.table([spilling.nulls(count - len(table), kind) for kind in table.schema.types], schema=table.schema)
+    return pa.concat_tables([table, blank])
+
+
+def _sorted_classes(names: set[str]) -> list[str]:
+    classes = sorted(names)
     return sorted(classes, key=int) if all(re.fullmatch(r"[-+]?\d{1,18}", name) for name in classes) else classes
 
 
@@ -161,25 +170,6 @@ def check_classes(source: Place, classes: list[str]) -> None:
         )
 
 
-def first_mentions(rows: Iterable[tuple[int, Row]], position: Callable[[int], tuple[Place, int]]) -> list[int]:
-    """Take numbered rows, and return the number of each path's first. Refuse a path whose rows disagree.
-
-    `position` gives a number's file and line.
-    """
-    seen: dict[str, tuple[int, Row]] = {}
-    for number, row in rows:
-        first, earlier = seen.setdefault(row.key, (number, row))
-        if earlier != row:
-            (file, line), (other_file, other_line) = position(first), position(number)
-            where = f"lines {line} and {other_line}"
-            if other_file != file:
-                where = f"line {line}, and {other_file} on line {other_line},"
-            raise FastnoisyError(
-                f"{file} lists {row.key} on {where} with different labels or splits. Keep one of them."
-            )
-    return [number for number, _ in seen.values()]
-
-
 def relative_names(files: list[Place]) -> list[str]:
     """Return the paths from the deepest folder that has them all."""
     shared = posixpath.commonprefix([str(file) for file in files]).rfind("/") + 1
@@ -190,13 +180,17 @@ def key_of(path: str) -> str:
     return posixpath.normpath(path.replace("\\", "/"))
 
 
+def keys_of(paths: Texts) -> Texts:
+    return paths.map(key_of, changes=r"\\|//|(^|/)\.{0,2}$|(^|/)\.\.?/")
+
+
 def split_of(cell: str, where: str) -> str:
     if cell and cell.casefold() not in SPLIT_NAMES:
         raise FastnoisyError(f"{where}: {unknown('split', cell, dict.fromkeys(SPLIT_NAMES.values()))}")
     return SPLIT_NAMES[cell.casefold() or "train"]
 
 
-@lru_cache(MAX_CLASSES)  # which also lets all rows of a class share one string
+@lru_cache(MAX_CLASSES)
 def class_name(cell: str) -> str | None:
     if whole := re.fullmatch(r"(-?\d+)\.0+", cell):  # how pandas writes an integer column that has gaps
         return whole[1]

@@ -1,11 +1,13 @@
 """Telling the labels that mean "no label" from the names of classes."""
 
 import re
-from collections import Counter
 from collections.abc import Collection
 
+import numpy as np
+
 from fastnoisy.console import say
-from fastnoisy.shards.sources.listing import Row
+from fastnoisy.shards.format import ABSENT
+from fastnoisy.shards.sources.rows import Rows
 
 UNLABELLED_NAMES = frozenset(("unlabelled", "unlabeled", "_unlabelled", "_unlabeled", "no_label", "no label"))
 _OF_PROGRAMS = frozenset(("NaN", "nan", "<NA>", "#N/A", "N/A", "n/a", "NULL", "\\N"))
@@ -31,9 +33,9 @@ def find_markers(names: Collection[str], earlier_classes: Collection[str] = ()) 
     return markers
 
 
-def without_markers(rows: list[Row], earlier_classes: Collection[str] = ()) -> list[Row]:
+def without_markers(rows: Rows, earlier_classes: Collection[str] = ()) -> Rows:
     """Empty the labels that are markers, and say what was decided."""
-    counts = Counter(name for row in rows for name in {row.given, row.verified, row.oracle} if name is not None)
+    counts = _count_rows(rows)
     markers = find_markers(counts, earlier_classes)
     for name in sorted(counts):
         if name in markers:
@@ -42,5 +44,13 @@ def without_markers(rows: list[Row], earlier_classes: Collection[str] = ()) -> l
             say(f"The label {name!r} is read as a class. If it means no label, add --unlabelled {name}.")
     if not markers:
         return rows
-    labels = {name: None if name in markers else name for name in (None, *counts)}
-    return [Row(r.key, r.split, labels[r.given], labels[r.verified], labels[r.oracle], r.place) for r in rows]
+    return rows.relabelled([ABSENT if name in markers else n for n, name in enumerate(rows.names)], rows.names)
+
+
+def _count_rows(rows: Rows) -> dict[str, int]:
+    """Return how many rows have each name, in any of their labels."""
+    is_other_oracle = (rows.oracle != rows.given) & (rows.oracle != rows.verified)
+    counts = np.zeros(len(rows.names) + 1, np.int64)  # ABSENT counts in the last
+    for labels in (rows.given, rows.verified[rows.verified != rows.given], rows.oracle[is_other_oracle]):
+        np.add.at(counts, labels, 1)
+    return {name: count for name, count in zip(rows.names, counts[:-1].tolist(), strict=True) if count}

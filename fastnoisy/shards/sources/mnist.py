@@ -7,8 +7,9 @@ import zlib
 import numpy as np
 
 from fastnoisy.errors import FastnoisyError
-from fastnoisy.shards.sources.listing import Columns, Draft, Listing, Row, refuse_columns
+from fastnoisy.shards.sources.listing import Columns, Draft, Listing, refuse_columns
 from fastnoisy.shards.sources.origins import Arrays
+from fastnoisy.shards.sources.rows import Row, Rows
 from fastnoisy.storage.files import entries
 from fastnoisy.storage.urls import Place
 
@@ -32,7 +33,7 @@ def read(source: Place, columns: Columns, workers: int) -> Listing | None:
         pixels.append(images)
         for number, label in enumerate(map(str, labels.tolist())):
             rows.append(Row(f"{split}/{number:05d}", split, label, label if split == "test" else None, place=len(rows)))
-    return Draft(rows, "MNIST's IDX files").build(Arrays(np.concatenate(pixels)))
+    return Draft(Rows.of(rows), "MNIST's IDX files").build(Arrays(np.concatenate(pixels)))
 
 
 def _read_idx(path: Place, axes: int) -> np.ndarray:

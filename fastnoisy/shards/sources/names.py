@@ -58,6 +58,10 @@ def extension_of(path: str) -> str:
     return extension.lower() if dot and "/" not in extension else ""
 
 
+def has_image_extension(path: str) -> bool:
+    return extension_of(path) in IMAGE_EXTENSIONS
+
+
 def is_note(path: str) -> bool:
     return path.rpartition("/")[2].partition(".")[0].casefold() in _NOTES
 

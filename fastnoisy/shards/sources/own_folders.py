@@ -17,6 +17,11 @@ def is_own_folder(folder: Place, names: Collection[str]) -> bool:
     return UNFINISHED in names or any(_is_own_record(folder / name) for name in RECORDS if name in names)
 
 
+def own_names(folder: Place) -> list[str]:
+    """Return the names that matter to `is_own_folder`, without listing the folder."""
+    return [name for name in (UNFINISHED, *RECORDS) if (folder / name).exists()]
+
+
 def _is_own_record(path: Place) -> bool:
     try:
         record = json.loads(path.read_bytes())

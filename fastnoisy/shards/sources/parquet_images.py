@@ -1,6 +1,8 @@
 """Parquet files that hold the images' bytes, as Hugging Face's `datasets` and img2dataset write them."""
 
+from array import array
 from collections.abc import Iterator
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -8,13 +10,15 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from fastnoisy.errors import FastnoisyError, unknown
-from fastnoisy.shards.sources.listing import Columns, Listing, key_of, relative_names
+from fastnoisy.shards.sources.listing import Columns, Listing, keys_of, relative_names
 from fastnoisy.shards.sources.names import IMAGE_EXTENSIONS, IMAGE_FOLDERS, split_folders, split_in
 from fastnoisy.shards.sources.origins import NOWHERE, Files
 from fastnoisy.shards.sources.spool import Spool
 from fastnoisy.shards.sources.table import Part, combine, stated_splits
+from fastnoisy.storage import spilling
 from fastnoisy.storage.parquet_reading import open_parquet, parquet_text
-from fastnoisy.storage.text_table import TEXT, column_name
+from fastnoisy.storage.text_table import TEXT, check_row_count, column_name
+from fastnoisy.storage.texts import Texts
 from fastnoisy.storage.urls import Place
 
 _BATCH_BYTES = 4 * 2**20
@@ -50,38 +54,54 @@ def read(source: Place, paths: list[Place], columns: Columns) -> Listing:
     """A sample's key is its file's name and its row's number, since the images' own names may repeat or be absent."""
     names = relative_names(paths)
     _refuse_several_sets(source, names)
+    check_row_count(source, sum(_count_rows(path) for path in paths if isinstance(path, Path)))
     spool = Spool()
-    parts = []
-    members = []
-    count = 0
-    for path, name in zip(paths, names, strict=True):
+    own_paths = spilling.Spill()
+    sizes = array("q")
+
+    def read_part(path: Place, name: str) -> Part:
         with open_parquet(path) as file:
             if (field := _image_column(path, file.schema_arrow, columns)) is None:
                 raise FastnoisyError(f"{path} has no column of images, unlike {paths[0]}. Move it away.")
+            check_row_count(source, len(sizes) + file.metadata.num_rows)
             table = parquet_text(path, file)
             del table.columns[column_name(field.name)]
-            own_paths = _own_paths(file, field)
-            start = spool.size
-            sizes = _unpack(path, file, field, spool)
-        members.append(np.stack([np.zeros_like(sizes), start + sizes.cumsum() - sizes, sizes], 1))
-        keys = [f"{name}/{row:06d}" for row in range(len(sizes))]
-        places = list(range(count, count + len(sizes)))
-        count += len(sizes)
-        for row in np.flatnonzero(sizes == 0).tolist():
-            if own_path := own_paths[row].as_py():  # `datasets` may refer to a file in place of holding it
-                keys[row] = key_of(own_path)
-                places[row] = NOWHERE
+            own = _own_paths(file, field)
+            own_sizes = _unpack(path, file, field, spool)
+        own_paths.add(pa.table({"": own}))
+        keys, is_referred = _keys(name, own, own_sizes)
+        places = np.where(is_referred, NOWHERE, len(sizes) + np.arange(len(keys)))
+        sizes.frombytes(own_sizes.tobytes())
         split = split_in(name) or split_folders([path.parent.name]).get(path.parent.name)
         splits, has_split_column = stated_splits(path, table, split)
-        parts.append((Part(path, table, keys, splits, has_split_column, places=places), own_paths))
+        return Part(path, table, keys, splits, has_split_column, places=places)
+
     root = paths[0].parent
-    draft = combine(source, root, [part for part, _ in parts], columns)
-    own_paths = pa.chunked_array([chunk for _, paths in parts for chunk in paths.chunks], TEXT)
-    if own_paths.null_count < len(own_paths):
-        rows = pa.array([None if row.place == NOWHERE else row.place for row in draft.rows], pa.int64())
-        draft.add_column("image_path", own_paths.take(rows))
+    draft = combine(source, root, map(read_part, paths, names), columns)
+    own_paths.add(pa.table({"": pa.nulls(1, TEXT)}))  # for the rows whose place is NOWHERE
+    cells = own_paths.finish().column(0)
+    if cells.null_count < len(cells):
+        draft.add_column("image_path", spilling.take_cells(cells, draft.rows.place % len(cells)))
     draft.layout = f"images in Parquet: {draft.layout}"
-    return draft.build(Files(root, [spool.path], np.concatenate(members), spool))
+    members = np.zeros((len(sizes), 3), np.int64)
+    members[:, 2] = sizes
+    np.cumsum(members[:-1, 2], out=members[1:, 1])
+    return draft.build(Files(root, [spool.path], members, spool))
+
+
+def _count_rows(path: Place) -> int:
+    with open_parquet(path) as file:
+        return file.metadata.num_rows
+
+
+def _keys(name: str, own_paths: pa.ChunkedArray, sizes: np.ndarray) -> tuple[Texts, np.ndarray]:
+    """Return a file's keys, and which of them are paths: `datasets` may refer to a file in place of holding it."""
+    keys = Texts.of(f"{name}/{row:06d}" for row in range(len(sizes)))
+    is_referred = (sizes == 0) & spilling.computed(own_paths, lambda block: pc.not_equal(block, "").fill_null(False))
+    if is_referred.any():
+        referred = keys_of(Texts(spilling.take_cells(own_paths, np.flatnonzero(is_referred))))
+        keys = (keys + referred).take(np.where(is_referred, len(keys) + is_referred.cumsum() - 1, np.arange(len(keys))))
+    return keys, is_referred
 
 
 def _refuse_several_sets(source: Place, names: list[str]) -> None:
@@ -98,8 +118,12 @@ def _refuse_several_sets(source: Place, names: list[str]) -> None:
 
 def _own_paths(file: pq.ParquetFile, field: pa.Field) -> pa.ChunkedArray:
     if not pa.types.is_struct(field.type) or field.type.get_field_index("path") < 0:
-        return pa.chunked_array([pa.nulls(file.metadata.num_rows, TEXT)])
-    return pc.struct_field(file.read([f"{field.name}.path"], use_threads=False).column(0), "path").cast(TEXT)
+        return spilling.nulls(file.metadata.num_rows, TEXT)
+    spill = spilling.Spill()
+    spill.add(pa.table({"": pa.nulls(0, TEXT)}))
+    for batch in file.iter_batches(columns=[f"{field.name}.path"], use_threads=False):
+        spill.add(pa.table({"": pc.struct_field(batch.column(0), "path").cast(TEXT)}))
+    return spill.finish().column(0)
 
 
 def _unpack(path: Place, file: pq.ParquetFile, field: pa.Field, spool: Spool) -> np.ndarray:

@@ -23,8 +23,10 @@ def question_classes(source: Place, listing: Listing, earlier_classes: Collectio
     refused.
     """
     in_train = listing.split == TRAIN
-    numbers = np.unique([labels[in_train] for labels in (listing.given, listing.verified, listing.oracle)])
-    trained = {listing.classes[number] for number in numbers if number >= 0} | set(earlier_classes)
+    trained = set(earlier_classes)
+    for column in (listing.given, listing.verified, listing.oracle):
+        numbers = np.flatnonzero(np.bincount(column[in_train & (column >= 0)]))
+        trained.update(listing.classes[number] for number in numbers)
     if not trained:  # a set for scoring alone
         return
     by_root = {_root(name): name for name in sorted(trained)}

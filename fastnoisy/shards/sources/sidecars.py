@@ -1,24 +1,30 @@
 """Labels in a small file beside each image: KEY.cls, or a field of KEY.json. WebDataset and img2dataset write them."""
 
 import posixpath
-from collections.abc import Callable, Iterable
+import sys
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
+import numpy as np
 import pyarrow as pa
 
 from fastnoisy.distributed.workers import in_processes
 from fastnoisy.errors import FastnoisyError, unknown
 from fastnoisy.shards.images import UnusableImageError
-from fastnoisy.shards.sources.listing import Columns, Draft, Row, class_name, split_of
+from fastnoisy.shards.sources.file_tree import top_folders
+from fastnoisy.shards.sources.listing import Columns, Draft, class_name, split_of
 from fastnoisy.shards.sources.markers import find_markers, without_markers
 from fastnoisy.shards.sources.names import IMAGE_EXTENSIONS, extension_of, split_folders
 from fastnoisy.shards.sources.origins import NOWHERE, Files
+from fastnoisy.shards.sources.rows import LABELS, Row, Rows, first_rows
 from fastnoisy.shards.sources.table_labels import label_fields, refuse_ambiguous
 from fastnoisy.storage.parquet_reading import open_parquet
+from fastnoisy.storage.spilling import Spill
 from fastnoisy.storage.table_reading import json_object
 from fastnoisy.storage.text_table import cell_text, column_name, text_array
+from fastnoisy.storage.texts import Texts
 from fastnoisy.storage.urls import Place, concurrently
 
 T = TypeVar("T")
@@ -52,15 +58,23 @@ def group_samples(files: Iterable[tuple[str, T]]) -> dict[str, list[tuple[str, T
     return samples
 
 
+class Scanned(NamedTuple):
+    """The samples of one tar, or of a run of files."""
+
+    rows: Rows
+    rejected: list[tuple[str, str]]
+    fields: set[str]
+    extras: pa.Table
+
+
 @dataclass
 class Scan:
-    """The samples of one tar, or of a run of files."""
+    """Takes samples one by one."""
 
     columns: Columns
     rows: list[Row] = field(default_factory=list)
     rejected: list[tuple[str, str]] = field(default_factory=list)
     fields: set[str] = field(default_factory=set)
-    extras: pa.Table | None = None
     _cells: dict[str, dict[int, str]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -89,39 +103,45 @@ class Scan:
         self.rows.append(Row(key, split, class_name(given), class_name(verified), class_name(oracle)))
         return True
 
-    def close(self) -> "Scan":
-        """Pack the other fields into columns, which take a tenth of the memory."""
+    def close(self) -> Scanned:
+        """Pack the samples into columns, which take a tenth of the memory."""
         numbers = range(len(self.rows))
         columns = {name: text_array([cells.get(n) or None for n in numbers]) for name, cells in self._cells.items()}
-        self.extras = pa.table(columns | {"": pa.nulls(len(numbers))})  # the nameless column keeps the count of rows
-        self._cells = {}
-        return self
+        extras = pa.table(columns | {"": pa.nulls(len(numbers))})  # the nameless column keeps the count of rows
+        return Scanned(Rows.of(self.rows), self.rejected, self.fields, extras)
 
 
-def collect(source: Place, scans: list[Scan], columns: Columns, layout: str) -> Draft:
-    rows = [row for scan in scans for row in scan.rows]
-    fields = sorted({name for scan in scans for name in scan.fields})
+def collect(source: Place, scans: Iterable[Scanned], columns: Columns, layout: str) -> Draft:
+    spill = Spill()
+    rejected = []
+    seen: set[str] = set()
+
+    def enter(scan: Scanned) -> Rows:
+        spill.add(scan.extras)
+        rejected.extend(scan.rejected)
+        seen.update(scan.fields)
+        return scan.rows
+
+    rows = Rows.joined(map(enter, scans))
+    fields = sorted(seen)
     for name, is_named in zip(label_fields(columns), columns.labels, strict=True):
         if is_named and name not in fields:
             raise FastnoisyError(f"{source}: {unknown('field', name, fields)}")
-    first_use: dict[str, str] = {}
-    for row in rows:
-        for label in (row.given, row.verified, row.oracle):
-            if label is not None:
-                first_use.setdefault(label, row.key)
+    firsts = np.min([first_rows(getattr(rows, name), len(rows.names)) for name in LABELS], axis=0)
+    first_use = dict(zip(rows.names, rows.keys.take(firsts), strict=True))
     if rows and not first_use:
         remedy = "If they are class folders or a table's images, unpack them."
         if fields:
             remedy = f"Name their field with --label-column; they have: {', '.join(fields[:_MOST_FIELDS])}."
         raise NoLabelsError(f"The samples of {source} have no .cls file and no `label` field. {remedy}")
     markers = find_markers(first_use, columns.earlier_classes)
-    refuse_ambiguous(source, {n: key for n, key in first_use.items() if n not in markers}, {row.given for row in rows})
-    extras = pa.concat_tables([scan.extras for scan in scans], promote_options="default").drop_columns("")
+    refuse_ambiguous(source, {n: key for n, key in first_use.items() if n not in markers}, rows.names_in("given"))
+    extras = spill.finish().drop_columns("")
     given = ".cls files" if "cls" in fields and not columns.given else f"the field {label_fields(columns)[0]}"
     return Draft(
         rows=without_markers(rows, columns.earlier_classes),
         layout=f"{layout}, with labels from {given}",
-        rejected=[fault for scan in scans for fault in scan.rejected],
+        rejected=rejected,
         extras=extras if extras.num_columns else None,
     )
 
@@ -130,27 +150,59 @@ Sample = tuple[str, dict[str, str]]
 """An image's path, and those of its label files by extension."""
 
 
-def find_samples(images: list[str], others: list[str], columns: Columns) -> list[Sample]:
+class Samples(NamedTuple):
+    """Images with their label files."""
+
+    images: Texts
+    files: np.ndarray
+    """For each image, a bit for each of `_label_files` that exists."""
+
+    def take(self, rows: np.ndarray) -> "Samples":
+        return Samples(self.images.take(rows), self.files[rows])
+
+    def between(self, start: int, end: int) -> list[Sample]:
+        samples = []
+        for image, bits in zip(self.images.between(start, end), self.files[start:end].tolist(), strict=True):
+            samples.append((image, {kind: path for n, (kind, path) in enumerate(_label_files(image)) if bits >> n & 1}))
+        return samples
+
+
+def _label_files(image: str) -> list[tuple[str, str]]:
+    """Return the kinds and the paths that an image's label files may have. Of two of a kind, the later counts."""
+    stem = posixpath.splitext(image)[0]
+    return [(kind, f"{start}.{kind}") for kind in KINDS for start in (image, stem)]
+
+
+def _before_dots(path: str) -> str:
+    """Return what an image's path shares with those of its label files."""
+    folder, _, name = path.rpartition("/")
+    return folder + name.partition(".")[0]
+
+
+def find_samples(images: Texts, others: Texts, columns: Columns) -> Samples | None:
     """Return every image with its label files, if most images have one. A caption counts only when it is asked for."""
     kinds = KINDS if column_name(columns.given or "") == "txt" else ("json", "cls")
-    if 2 * sum(extension_of(path) in kinds for path in others) < len(images):
-        return []
-    present = set(others)
-    samples = []
-    for image in images:
-        stem = posixpath.splitext(image)[0]
-        paths = ((kind, path) for kind in KINDS for path in (f"{image}.{kind}", f"{stem}.{kind}"))
-        samples.append((image, {kind: path for kind, path in paths if path in present}))
-    return samples if 2 * sum(not files.keys().isdisjoint(kinds) for _, files in samples) >= len(samples) else []
+    if not images or 2 * others.test_endings(lambda ending: extension_of(ending) in kinds).sum() < len(images):
+        return None
+    files = np.zeros(len(images), np.uint8)
+    for (rows, own), (_, beside) in images.paired_with(others, _before_dots):
+        present = set(beside)
+        files[rows] = [
+            sum(1 << n for n, (_, path) in enumerate(_label_files(image)) if path in present) for image in own
+        ]
+    counted = sum(1 << n for n, (kind, _) in enumerate(_label_files("")) if kind in kinds)
+    return Samples(images, files) if 2 * np.count_nonzero(files & counted) >= len(images) else None
 
 
-def scan_files(root: Place, samples: list[Sample], columns: Columns, workers: int = 1) -> list[Scan]:
-    splits = split_folders({image.partition("/")[0] for image, _ in samples if "/" in image})
-    tasks = [samples[start : start + _TASK_SAMPLES] for start in range(0, len(samples), _TASK_SAMPLES)]
-    return list(in_processes(partial(_scan_files, Files(root), splits, columns), tasks, workers))
+def scan_files(root: Place, samples: Samples, columns: Columns, workers: int = 1) -> Iterator[Scanned]:
+    splits = split_folders(top_folders(samples.images))
+    starts = range(0, len(samples.images), _TASK_SAMPLES)
+    return in_processes(partial(_scan_files, Files(root), splits, columns, samples), starts, workers)
 
 
-def _scan_files(files: Files, splits: dict[str, str], columns: Columns, samples: list[Sample]) -> Scan:
+def _scan_files(files: Files, splits: dict[str, str], columns: Columns, every: Samples, start: int) -> Scanned:
+    samples = every.between(start, start + _TASK_SAMPLES)
+
     def read(sample: Sample) -> dict[str, bytes] | str:
         try:
             return {kind: files.read(path, NOWHERE)[:MAX_LABEL_BYTES] for kind, path in sample[1].items()}
@@ -178,4 +230,5 @@ def failed_downloads(report: Place, prefix: str) -> list[tuple[str, str]]:
             rows = file.read(["key", "status"], use_threads=False).to_pylist()
     except FastnoisyError:
         return []
-    return [(f"{prefix}/{row['key']}", f"img2dataset: {row['status']}") for row in rows if row["status"] != "success"]
+    failed = [row for row in rows if row["status"] != "success"]
+    return [(f"{prefix}/{row['key']}", sys.intern(f"img2dataset: {row['status']}")) for row in failed]

@@ -1,8 +1,10 @@
 """Label tables: one that is named as the source, or those that a folder has."""
 
+import bisect
+import itertools
 import posixpath
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -13,17 +15,21 @@ import pyarrow as pa
 
 from fastnoisy.console import say
 from fastnoisy.errors import FastnoisyError
+from fastnoisy.shards.format import SPLITS, TRAIN
 from fastnoisy.shards.sources.archive_folders import open_folder
-from fastnoisy.shards.sources.listing import Columns, Draft, Listing, Row, first_mentions, key_of
+from fastnoisy.shards.sources.listing import Columns, Draft, Listing, keys_of
 from fastnoisy.shards.sources.markers import without_markers
-from fastnoisy.shards.sources.names import ARCHIVE_ENDINGS, IMAGE_EXTENSIONS, extension_of, split_folders, split_in
+from fastnoisy.shards.sources.names import ARCHIVE_ENDINGS, has_image_extension, split_folders, split_in
 from fastnoisy.shards.sources.origins import NOWHERE, Files
+from fastnoisy.shards.sources.rows import Rows, first_mentions
 from fastnoisy.shards.sources.table_labels import read_labels, read_splits
-from fastnoisy.shards.sources.table_paths import locate_images
+from fastnoisy.shards.sources.table_paths import UNSTATED, locate_images
 from fastnoisy.shards.sources.unsupported import DOWNLOAD_FIRST
 from fastnoisy.shards.sources.walking import images_near, search_images, unnamed
+from fastnoisy.storage import spilling
 from fastnoisy.storage.table_reading import read_table
-from fastnoisy.storage.text_table import TEXT, NoKeyColumnError, TextTable, column_name
+from fastnoisy.storage.text_table import NoKeyColumnError, TextTable, column_name
+from fastnoisy.storage.texts import Texts
 from fastnoisy.storage.urls import Place, concurrently, locate
 
 PATH_COLUMNS = (
@@ -44,13 +50,13 @@ class Part(NamedTuple):
 
     source: Place
     table: TextTable
-    keys: list[str]
-    splits: Sequence[str | None]
+    keys: Texts
+    splits: np.ndarray
     """What a column, or else the file's name, says."""
     has_split_column: bool
     is_found: bool = True
     """Whether any of its images is."""
-    places: Sequence[int] | None = None
+    places: np.ndarray | int = NOWHERE
 
 
 def read(source: Place, columns: Columns) -> Listing:
@@ -70,9 +76,11 @@ def read(source: Place, columns: Columns) -> Listing:
         )
     draft = combine(source, root, [part], columns)
     train_if_alone(draft, [part], columns)
-    keys = [row.key for row in draft.rows] + [key for key, _ in draft.rejected]
-    inside = f"{Path(root).absolute()}/" if isinstance(root, Path) else ""
-    keys = [key.removeprefix(inside) for key in keys]
+    del part  # the table, whose columns may take room in TMPDIR
+    keys = draft.named_keys()
+    if isinstance(root, Path):
+        inside = f"{root.absolute()}/"
+        keys = keys.map(lambda key: key.removeprefix(inside), changes="^/")
     return draft.build(Files(root), unnamed(images_near(root, keys), keys))
 
 
@@ -92,18 +100,18 @@ def image_root(folder: Place, columns: Columns) -> tuple[Place, str]:
     raise FastnoisyError(f"--image-root {columns.image_root} is no folder or archive, here or in {folder}.")
 
 
-def searcher(root: Place, base: str) -> Callable[[], list[str]]:
+def searcher(root: Place, base: str) -> Callable[[], Texts]:
     """Return a function that lists the images below `base`, for the tables that need a search."""
 
     @cache
-    def images() -> list[str]:
+    def images() -> Texts:
         found = search_images(root / base if base else root, lambda folder: folder.count("/") < _SEARCH_DEPTH)
-        return sorted(posixpath.join(base, path) for path in found)
+        return Texts.of(posixpath.join(base, path) for path in found).sorted()
 
     return images
 
 
-def open_part(source: Place, columns: Columns, root: Place, base: str, images: Callable[[], list[str]]) -> Part:
+def open_part(source: Place, columns: Columns, root: Place, base: str, images: Callable[[], Texts]) -> Part:
     """Read a table, and find its images below `root`."""
     labels = {column_name(name) for name in columns.labels if name}
     names = [column_name(columns.path)] if columns.path else [name for name in PATH_COLUMNS if name not in labels]
@@ -114,32 +122,35 @@ def open_part(source: Place, columns: Columns, root: Place, base: str, images: C
     if {"annotations", "data"} <= table.faults.keys():
         raise FastnoisyError(f"{source} is Label Studio's full export. Export the project as CSV or JSON-MIN.")
     name = next(name for name in names if name in table.columns)
-    cells = table.column(name).to_pylist()
-    del table.columns[name]
-    if "" in cells:
-        filled = np.zeros(len(cells), bool)
-        for column in table.columns.values():
-            filled |= column.is_valid().to_numpy()
-        has_path = np.array([bool(cell) for cell in cells])
-        if len(lines := table.lines[filled & ~has_path]):
-            raise FastnoisyError(f"{source}, line {lines[0]} has no path. Fill it in, or delete the row.")
-        kept = {name: column.filter(has_path) for name, column in table.columns.items()}
-        table = replace(table, lines=table.lines[has_path], columns=kept)
-        cells = list(filter(None, cells))
+    table.check(name)
+    if table.columns[name].null_count:
+        table = _without_blank_rows(source, table, name)
+    cells = Texts(table.columns.pop(name))
     folder = source.parent.resolve().name
     splits, has_split_column = stated_splits(
         source, table, split_in(source.name) or split_folders([folder]).get(folder)
     )
     keys = locate_images(root, base, cells, splits, images)
-    return Part(
-        source, table, list(map(key_of, cells)) if keys is None else keys, splits, has_split_column, keys is not None
-    )
+    return Part(source, table, keys_of(cells) if keys is None else keys, splits, has_split_column, keys is not None)
 
 
-def stated_splits(source: Place, table: TextTable, by_name: str | None) -> tuple[Sequence[str | None], bool]:
+def _without_blank_rows(source: Place, table: TextTable, paths: str) -> TextTable:
+    has_path = table.columns[paths].is_valid().to_numpy()
+    filled = np.zeros(len(has_path), bool)
+    for column in table.columns.values():
+        filled |= column.is_valid().to_numpy()
+    if len(lines := table.lines[filled & ~has_path]):
+        raise FastnoisyError(f"{source}, line {lines[0]} has no path. Fill it in, or delete the row.")
+    kept = spilling.take(pa.table(table.columns), np.flatnonzero(has_path))
+    return replace(table, lines=table.lines[has_path], columns={name: kept[name] for name in table.columns})
+
+
+def stated_splits(source: Place, table: TextTable, by_name: str | None) -> tuple[np.ndarray, bool]:
     """Return each row's split, and whether a column gave it."""
     splits = read_splits(table, lambda row: f"{source}, line {table.lines[row]}")
-    return ([by_name] * len(table.lines), False) if splits is None else (splits, True)
+    if splits is None:
+        return np.full(len(table.lines), SPLITS.index(by_name) if by_name else UNSTATED, np.int8), False
+    return splits, True
 
 
 def _path_remedy(start: str) -> str:
@@ -147,88 +158,105 @@ def _path_remedy(start: str) -> str:
     cells = re.split(r"""[\s,;|"']+""", start.casefold())
     if any(cell.endswith("url") or cell.startswith(("http://", "https://")) for cell in cells):
         return f"It seems to list web addresses. {DOWNLOAD_FIRST}"
-    if any(extension_of(cell) in IMAGE_EXTENSIONS for cell in cells):
+    if any(map(has_image_extension, cells)):
         return "It seems to have no header. Put the line path,label at its top, with commas between its cells."
     return "Name the column of paths or ids with --path-column." if start else "It is empty."
 
 
-def combine(source: Place, root: Place, parts: list[Part], columns: Columns) -> Draft:
+def combine(source: Place, root: Place, parts: Iterable[Part], columns: Columns) -> Draft:
     """Read the labels of one or several tables as one, since a table for test may have no label column."""
-    table = _concatenate([part.table for part in parts])
-    owners = np.repeat(np.arange(len(parts)), [len(part.keys) for part in parts])
+    table, rows, files, ends = _concatenate(parts)
 
     def position(row: int) -> tuple[Place, int]:
-        return parts[owners[row]].source, int(table.lines[row])
+        return files[bisect.bisect(ends, row)], int(table.lines[row])
 
-    is_one_hot = not columns.given and all(part.source.name == ROBOFLOW_TABLE for part in parts)
+    is_one_hot = not columns.given and all(file.name == ROBOFLOW_TABLE for file in files)
     labels = read_labels(
         source, table, columns, lambda row: "{}, line {}".format(*position(row)), is_one_hot=is_one_hot
     )
-    keys = [key for part in parts for key in part.keys]
-    places = [place for part in parts for place in part.places or [NOWHERE] * len(part.keys)]
-    splits = _splits(parts, keys, labels.given)
-    rows = list(map(Row, keys, splits, labels.given, labels.verified, labels.oracle, places))
+    rows = replace(rows, names=labels.names).with_columns(**labels.columns)
+    labels.columns.clear()
+    rows = rows.with_columns(split=_splits(rows))
 
     faults = dict.fromkeys(labels.several, "it has several labels")
     faults |= dict.fromkeys(_rows_of_no_image(root, rows), "the file is missing")
-    kept = first_mentions(((number, row) for number, row in enumerate(rows) if number not in faults), position)
-    rows = [rows[number] for number in kept]
+    rejected = list(zip(rows.keys.take(np.array(list(faults), np.int64)), faults.values(), strict=True))
+    rows, kept = first_mentions(rows, position, ignored=list(faults))
     others = {
         table.spellings[name]: cells
         for name, cells in table.columns.items()
         if name not in labels.used and name != "unnamed:_0" and cells.null_count < len(cells)
     }
-    names = [str(part.source).removeprefix(f"{source}/") if len(parts) > 1 else part.source.name for part in parts]
+    names = [str(file).removeprefix(f"{source}/") if len(files) > 1 else file.name for file in files]
     shown = ", ".join(names) if len(names) <= 3 else f"{names[0]} and {len(names) - 1} more"
     return Draft(
         rows=rows if labels.classes else without_markers(rows, columns.earlier_classes),
-        layout=f"the table{'s' * (len(parts) > 1)} {shown}, with {labels.phrase}",
+        layout=f"the table{'s' * (len(files) > 1)} {shown}, with {labels.phrase}",
         classes=labels.classes,
-        rejected=[(keys[number], fault) for number, fault in faults.items()],
-        extras=pa.table(others).take(np.array(kept, np.int64)) if others else None,
+        rejected=rejected,
+        extras=spilling.take(pa.table(others), kept) if others else None,
+        mentions=kept,
     )
 
 
-def _concatenate(tables: list[TextTable]) -> TextTable:
-    whole = TextTable(np.concatenate([table.lines for table in tables]))
-    for table in tables:
+def _concatenate(parts: Iterable[Part]) -> tuple[TextTable, Rows, list[Place], list[int]]:
+    """Return the parts as one table and its unlabelled rows, with each part's file and the row at which it ends."""
+    whole = TextTable(np.empty(0, np.int32))
+    spill = spilling.Spill()
+    files = []
+    lines = []
+
+    def enter(part: Part) -> Rows:
+        table = part.table
+        files.append(part.source)
+        lines.append(table.lines)
         whole.spellings = table.spellings | whole.spellings
         whole.faults |= table.faults
         for name, classes in table.class_lists.items():
             whole.class_lists[name] = list(dict.fromkeys([*whole.class_lists.get(name, []), *classes]))
-    for name in dict.fromkeys(name for table in tables for name in table.columns):
-        pieces = [t.columns[name].chunks if name in t.columns else [pa.nulls(len(t.lines), TEXT)] for t in tables]
-        whole.columns[name] = pa.chunked_array([chunk for piece in pieces for chunk in piece], TEXT)
-    return whole
+        spill.add(pa.table(table.columns | {"": spilling.nulls(len(table.lines), pa.null())}))  # which counts the rows
+        return Rows.from_columns(part.keys, [], split=part.splits, place=part.places)
+
+    rows = Rows.joined(map(enter, parts))
+    cells = spill.finish()
+    whole.columns = {name: cells[name] for name in cells.column_names if name}
+    whole.lines = np.concatenate(lines)
+    return whole, rows, files, list(itertools.accumulate(map(len, lines)))
 
 
-def _splits(parts: list[Part], keys: list[str], labels: list[str | None]) -> list[str]:
+def _splits(rows: Rows) -> np.ndarray:
     """Where neither a column nor a table's name gives a row's split, the folder of its image may."""
-    stated = [split for part in parts for split in part.splits]
-    folders = {key.rpartition("/")[0] for key, split in zip(keys, stated, strict=True) if split is None}
-    classes = {label.casefold() for label in set(labels) if label}
+    is_unstated = rows.split == UNSTATED
+    if not is_unstated.any():
+        return rows.split
+    folders, homes = rows.keys.filter(is_unstated).folders
+    classes = {label.casefold() for label in rows.names_in("given")}
     named = split_folders({name for folder in folders for name in folder.split("/")})
-    by_folder = {}
-    for folder in folders:
+    by_folder = np.empty(len(folders), np.int8)
+    for number, folder in enumerate(folders):
         names = [] if folder.startswith(("/", "..")) else folder.split("/")
         if names and names[-1].casefold() in classes:  # a class may be called "test"
             names.pop()
-        by_folder[folder] = next((named[name] for name in names if name in named), "train")
-    return [split or by_folder[key.rpartition("/")[0]] for split, key in zip(stated, keys, strict=True)]
+        by_folder[number] = SPLITS.index(next((named[name] for name in names if name in named), "train"))
+    splits = rows.split.copy()
+    splits[is_unstated] = by_folder[homes]
+    return splits
 
 
 def train_if_alone(draft: Draft, parts: list[Part], columns: Columns) -> None:
     """A lone my_test.csv is all the data that there is. Only an append takes such a name at its word."""
-    splits = {row.split for row in draft.rows}
     is_stated = any(part.has_split_column for part in parts)
-    if splits in ({"val"}, {"test"}) and not is_stated and not columns.earlier_classes:
-        draft.rows = [row._replace(split="train") for row in draft.rows]
+    if draft.rows.splits() in ({"val"}, {"test"}) and not is_stated and not columns.earlier_classes:
+        draft.rows = draft.rows.with_columns(split=TRAIN)
 
 
-def _rows_of_no_image(root: Place, rows: list[Row]) -> list[int]:
+def _rows_of_no_image(root: Place, rows: Rows) -> list[int]:
     """Return the rows, such as a total at the foot, that name no file. Their labels must not become classes."""
-    odd = [n for n, row in enumerate(rows) if row.place == NOWHERE and extension_of(row.key) not in IMAGE_EXTENSIONS]
+    is_file = rows.place == NOWHERE
+    if not is_file.any():
+        return []
+    odd = np.flatnonzero(is_file & ~rows.keys.test_endings(has_image_extension))
     if 2 * len(odd) > len(rows):
         return []
-    exist = concurrently(Files(root).has, [rows[number].key for number in odd])
-    return [number for number, exists in zip(odd, exist, strict=True) if not exists]
+    exist = [concurrently(Files(root).has, keys) for keys in spilling.in_blocks(rows.keys.take(odd))]
+    return odd[~np.concatenate(exist).astype(bool)].tolist()

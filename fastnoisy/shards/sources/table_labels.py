@@ -4,20 +4,23 @@ import re
 import shlex
 import unicodedata
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from fastnoisy.errors import FastnoisyError, unknown
+from fastnoisy.shards.format import ABSENT, SPLITS
 from fastnoisy.shards.sources.listing import Columns, class_name, split_of
 from fastnoisy.shards.sources.markers import DOUBTFUL_NAMES, find_markers
 from fastnoisy.shards.sources.names import SPLIT_NAMES
+from fastnoisy.shards.sources.rows import first_rows
+from fastnoisy.storage.spilling import computed
 from fastnoisy.storage.text_table import TextTable, column_name
+from fastnoisy.storage.texts import Texts
 from fastnoisy.storage.urls import Place
 
-T = TypeVar("T")
 Where = Callable[[int], str]
 """Names a row's file and line."""
 
@@ -44,9 +47,9 @@ class NoLabelColumnError(FastnoisyError):
 
 
 class Labels(NamedTuple):
-    given: list[str | None]
-    verified: list[str | None]
-    oracle: list[str | None]
+    names: list[str]
+    columns: dict[str, np.ndarray]
+    """Those of the given, verified and oracle labels that the table has, as places among the names."""
     used: list[str]
     """The columns that were read."""
     phrase: str
@@ -62,15 +65,15 @@ def label_fields(columns: Columns) -> list[str]:
     return [column_name(columns.given or "label"), verified, oracle]
 
 
-def read_splits(table: TextTable, where: Where) -> list[str] | None:
+def read_splits(table: TextTable, where: Where) -> np.ndarray | None:
     """Take the split column out of the table, and return its splits. Return None if it has none."""
     candidates = [name for name in _SPLIT_COLUMNS if name in table.columns and name not in table.faults]
     named = [n for n in candidates if all(c.casefold() in SPLIT_NAMES for c in table.column(n).unique().to_pylist())]
     if (name := next((name for name in ("split", *named) if name in table.columns), None)) is None:
         return None
-    splits = _convert(table.column(name), lambda cell, row: split_of(cell, where(row)))
+    splits = _convert(table.column(name), lambda cell, row: SPLITS.index(split_of(cell, where(row))))
     del table.columns[name]
-    return splits
+    return splits.astype(np.int8)
 
 
 def read_labels(source: Place, table: TextTable, columns: Columns, where: Where, *, is_one_hot: bool = False) -> Labels:
@@ -84,40 +87,47 @@ def read_labels(source: Place, table: TextTable, columns: Columns, where: Where,
                 "Name the label columns with --label-column and --true-label-column."
             )
     first_use: dict[str, str] = {}
+    numbers: dict[str, int] = {}
 
-    def label(cell: str, row: int) -> str | None:
+    def label(cell: str, row: int) -> int:
         if _LIST.fullmatch(cell):
             raise FastnoisyError(f"{where(row)}: the label {cell:.60} is a list. A sample has one label.")
-        if (name := class_name(cell)) is not None:
-            first_use.setdefault(name, where(row).removeprefix(f"{source}, "))
-        return name
+        if (name := class_name(cell)) is None:
+            return ABSENT
+        first_use.setdefault(name, where(row).removeprefix(f"{source}, "))
+        return numbers.setdefault(name, len(numbers))
 
     several: list[int] = []
+    cells = {}
     if len(given) > 1 or (is_one_hot and given):
-        cells, several = _from_one_hot(table, given, where)
+        cells["given"], several = _from_one_hot(table, given, where)
         phrase = f"labels from {len(given)} one-hot columns"
+    elif given:
+        cells["given"] = table.column(given[0])
+        phrase = f"labels from the column {table.spellings[given[0]]}"
     else:
-        cells = table.column(given[0] if given else "")
-        phrase = f"labels from the column {table.spellings[given[0]]}" if given else "no given labels"
+        phrase = "no given labels"
     if verified in table.columns:
         phrase += f", verified labels from {table.spellings[verified]}"
-    labels = [_convert(column, label) for column in (cells, table.column(verified), table.column(oracle))]
+        cells["verified"] = table.column(verified)
+    if oracle in table.columns:
+        cells["oracle"] = table.column(oracle)
+    labels = {kind: _convert(column, label) for kind, column in cells.items()}
     used = [name for name in (*given, verified, oracle) if name in table.columns]
     listed = [class_name(cell) or cell for name in used for cell in table.class_lists.get(name, [])]
     if not listed:
         markers = find_markers(first_use, columns.earlier_classes)
-        refuse_ambiguous(source, {n: line for n, line in first_use.items() if n not in markers}, set(labels[0]))
+        given_names = list(numbers)[: labels["given"].max(initial=ABSENT) + 1] if given else []  # they came first
+        refuse_ambiguous(source, {n: line for n, line in first_use.items() if n not in markers}, set(given_names))
     classes = list(dict.fromkeys([*listed, *first_use])) if listed else None
-    return Labels(labels[0], labels[1], labels[2], used, phrase, classes, several)
+    return Labels(list(numbers), labels, used, phrase, classes, several)
 
 
-def _convert(cells: pa.ChunkedArray, convert: Callable[[str, int], T]) -> list[T]:
+def _convert(cells: pa.ChunkedArray, convert: Callable[[str, int], int]) -> np.ndarray:
     """Convert each distinct cell once, with the first row that has it."""
-    encoded = cells.combine_chunks().dictionary_encode()
-    numbers = encoded.indices.to_numpy()
-    first_rows = np.unique(numbers, return_index=True)[1].tolist()
-    values = list(map(convert, encoded.dictionary.to_pylist(), first_rows))
-    return [values[number] for number in numbers.tolist()]
+    distinct, numbers = Texts(cells).numbered()
+    values = map(convert, distinct, first_rows(numbers, len(distinct)).tolist())
+    return np.fromiter(values, np.int32)[numbers]
 
 
 def _given_columns(source: Place, table: TextTable, columns: Columns, is_one_hot: bool) -> list[str]:
@@ -126,7 +136,7 @@ def _given_columns(source: Place, table: TextTable, columns: Columns, is_one_hot
     if columns.given:
         return [given] if given in table.columns else [column_name(name) for name in columns.given.split(",")]
     others = [name for name in table.columns if name not in (verified, oracle, *_ROW_NUMBERS)]
-    flags = [name for name in others if name not in table.faults and _is_binary(table.column(name))]
+    flags = [name for name in others if name not in table.faults and _is_binary(table.columns[name])]
     if is_one_hot and flags == others:
         return flags
     if given in others:
@@ -156,14 +166,19 @@ def _given_columns(source: Place, table: TextTable, columns: Columns, is_one_hot
 
 def _is_binary(cells: pa.ChunkedArray) -> bool:
     """A few other cells are slips, which are reported with their lines."""
-    return pc.is_in(cells, pa.array([*_HOT, *_COLD])).to_numpy().sum() >= _MOST * len(cells)
+    return _is_among(cells, *_HOT, *_COLD).sum() >= _MOST * len(cells)
+
+
+def _is_among(cells: pa.ChunkedArray, *texts: str) -> np.ndarray:
+    wanted = pa.array([text or None for text in texts], cells.type)  # an empty cell is null
+    return computed(cells, lambda block: pc.is_in(block, wanted))
 
 
 def _most_rows_are_hot(table: TextTable, names: list[str]) -> bool:
     """Otherwise the columns are flags, such as is_blurry, of which one may be the label."""
     is_hot = np.zeros(len(table.lines), bool)
     for name in names:
-        is_hot |= pc.is_in(table.column(name), pa.array(_HOT)).to_numpy()
+        is_hot |= _is_among(table.columns[name], *_HOT)
     return is_hot.sum() >= _MOST * len(is_hot)
 
 
@@ -172,10 +187,12 @@ def _from_one_hot(table: TextTable, names: list[str], where: Where) -> tuple[pa.
     counts = np.zeros(len(table.lines), np.int32)
     chosen = np.zeros(len(table.lines), np.int32)
     for number, name in enumerate(names, 1):
-        cells = table.column(name)
-        if (row := pc.index(pc.is_in(cells, pa.array([*_HOT, *_COLD])), False).as_py()) >= 0:
+        table.check(name)
+        cells = table.columns[name]
+        if len(slips := np.flatnonzero(~_is_among(cells, *_HOT, *_COLD))):
+            row = int(slips[0])
             raise FastnoisyError(f"{where(row)}: the one-hot column {name!r} has {cells[row]}. Write 0 or 1.")
-        is_hot = pc.is_in(cells, pa.array(_HOT)).to_numpy()
+        is_hot = _is_among(cells, *_HOT)
         counts += is_hot
         chosen[is_hot] = number
     several = np.flatnonzero(counts > 1).tolist()
@@ -185,7 +202,7 @@ def _from_one_hot(table: TextTable, names: list[str], where: Where) -> tuple[pa.
             "label. Name the columns that exclude each other: --label-column A,B,C. "
             "One column gives the classes 0 and 1."
         )
-    classes = pa.array(["", *(table.spellings[name] for name in names)])
+    classes = pa.array(["", *(table.spellings[name] for name in names)], pa.large_string())
     return pa.chunked_array([classes.take(np.where(counts == 1, chosen, 0))]), several
 
 
@@ -194,7 +211,7 @@ def _without_slips(name: str) -> str:
     return narrow.casefold().removesuffix(".") if len(narrow) > 2 else narrow.casefold()
 
 
-def refuse_ambiguous(source: Place, first_use: dict[str, str], given_names: set[str | None]) -> None:
+def refuse_ambiguous(source: Place, first_use: dict[str, str], given_names: set[str]) -> None:
     """Refuse class names that are probably slips. `first_use` says where each was first seen."""
     spellings: dict[str, str] = {}
     for name, where in first_use.items():

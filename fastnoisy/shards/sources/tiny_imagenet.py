@@ -4,8 +4,9 @@ import posixpath
 
 from fastnoisy.errors import FastnoisyError
 from fastnoisy.shards.sources import lists
-from fastnoisy.shards.sources.listing import Columns, Draft, Listing, Row, refuse_columns
+from fastnoisy.shards.sources.listing import Columns, Draft, Listing, refuse_columns
 from fastnoisy.shards.sources.origins import Files
+from fastnoisy.shards.sources.rows import Row, Rows
 from fastnoisy.shards.sources.walking import find_images, unnamed
 from fastnoisy.storage.urls import Place
 
@@ -27,4 +28,4 @@ def read(source: Place, columns: Columns, workers: int) -> Listing | None:
         if not fields:
             raise FastnoisyError(f"{annotations}, line {number}: expected a file's name and its class, found {line!r}.")
         rows.append(Row(paths.get(name, f"val/images/{name}"), "val", fields[0]))
-    return Draft(rows, "Tiny ImageNet").build(Files(source), unnamed(images, (row.key for row in rows)))
+    return Draft(Rows.of(rows), "Tiny ImageNet").build(Files(source), unnamed(images, (row.key for row in rows)))

@@ -5,71 +5,44 @@ Where two of them give different labels, the user is asked.
 
 import posixpath
 import re
-from typing import NamedTuple
+from collections.abc import Iterable
+from itertools import islice
+
+import numpy as np
 
 from fastnoisy.console import say
 from fastnoisy.errors import FastnoisyError
-from fastnoisy.shards.format import MAX_CLASSES
+from fastnoisy.shards.format import ABSENT, MAX_CLASSES
 from fastnoisy.shards.sources import folders, sidecars, table
+from fastnoisy.shards.sources.file_tree import Tree, at_top, ending_with, in_folders, top_folders
 from fastnoisy.shards.sources.listing import Columns, Draft, Listing
 from fastnoisy.shards.sources.markers import UNLABELLED_NAMES, without_markers
 from fastnoisy.shards.sources.names import (
-    IMAGE_EXTENSIONS,
     SPLIT_NAMES,
     TABLE_ENDINGS,
-    extension_of,
     is_note,
-    may_be_image,
     split_folders,
     split_in,
 )
 from fastnoisy.shards.sources.origins import Files
+from fastnoisy.shards.sources.rows import Rows
 from fastnoisy.shards.sources.table_labels import NoLabelColumnError, label_fields
 from fastnoisy.shards.sources.unsupported import remedy_for
 from fastnoisy.shards.sources.walking import unnamed
 from fastnoisy.storage.table_reading import open_text
 from fastnoisy.storage.text_table import NotATableError
-from fastnoisy.storage.urls import Place
+from fastnoisy.storage.texts import NOT_FOUND
 
 _DECLARED_TABLES = ("metadata.csv", "metadata.jsonl", "metadata.parquet", table.ROBOFLOW_TABLE)
 """Hugging Face's and Roboflow's, which label the images beside them at any depth."""
 _OUR_COLUMNS = {"given_label_used", "error_probability", "other_path", "probability", "action"}
 """Of predictions, audits and decisions, which people keep beside their images."""
-_LABEL_EXTENSIONS = {"json", "txt", "xml", "cls", "xlsx", "xls", "ods", "mat", *(end[1:] for end in TABLE_ENDINGS)}
 _MOST_TABLES = 20
 """That are opened to see whether they list images."""
 MOST_PREVIEWS = 10
 """Loose images that a wrapper folder may have beside it."""
 _TRIED_SIDECARS = 20
 _PEEK_CHARACTERS = 2**16
-
-
-class Tree(NamedTuple):
-    root: Place
-    images: list[str]
-    others: list[str]
-
-    @classmethod
-    def of(cls, root: Place, files: list[str]) -> "Tree":
-        tree = cls(root, [], [])
-        for path in files:
-            (tree.images if may_be_image(path) else tree.others).append(path)
-        return tree
-
-    @property
-    def photos(self) -> int:
-        """Return how many files are images by their extension."""
-        return sum(extension_of(path) in IMAGE_EXTENSIONS for path in self.images)
-
-    def inside(self, folder: str) -> "Tree":
-        prefix = f"{folder}/"
-        images, others = ([p.removeprefix(prefix) for p in paths if p.startswith(prefix)] for paths in self[1:])
-        return Tree(self.root / folder, images, others)
-
-    def label_files(self) -> list[str]:
-        """Return the files that may hold labels, those nearest the top first."""
-        paths = [path for path in self.others if extension_of(path) in _LABEL_EXTENSIONS and not is_note(path)]
-        return sorted((path for path in paths if "submission" not in path.casefold()), key=lambda path: path.count("/"))
 
 
 def read(tree: Tree, columns: Columns, workers: int) -> Listing | str:
@@ -93,20 +66,19 @@ def read(tree: Tree, columns: Columns, workers: int) -> Listing | str:
 
 def _wrapper(tree: Tree, columns: Columns, level: str | None) -> str | None:
     """Return the one folder that holds everything, as after unpacking an archive, unless it is a class or a split."""
-    content = [path for path in tree.images if extension_of(path) in IMAGE_EXTENSIONS] or tree.images + tree.others
-    tops = {path.partition("/")[0] for path in content if "/" in path}
-    loose = sum("/" not in path for path in content)
-    if len(tops) != 1 or loose > MOST_PREVIEWS:
+    content = tree.photos or tree.images + tree.others
+    tops = top_folders(content)
+    if len(tops) != 1 or len(at_top(content)) > MOST_PREVIEWS:
         return None
     (top,) = tops
     if top in columns.earlier_classes or top.casefold() in UNLABELLED_NAMES:
         return None
-    inner = {path.split("/")[1] for path in content if path.count("/") > 1}
+    inner = {folder.split("/")[1] for folder in content.folders[0] if "/" in folder}
     if split := split_folders([top]).get(top):
         holds_splits = len(set(split_folders(inner).values())) > 1
         is_only_a_name = split != "train" and top.casefold() not in SPLIT_NAMES and not columns.earlier_classes
         return top if holds_splits or (inner and is_only_a_name) else None  # as test_data/ may be
-    has_table = any(path.startswith(f"{top}/") and path.casefold().endswith(TABLE_ENDINGS) for path in tree.others)
+    has_table = any(path.startswith(f"{top}/") for path in ending_with(tree.others, TABLE_ENDINGS))
     if not inner:
         return top if has_table or not (tree.photos or columns.earlier_classes) else None
     if not columns.earlier_classes or has_table or split_folders(inner) or inner & set(columns.earlier_classes):
@@ -121,7 +93,7 @@ def _wrapper(tree: Tree, columns: Columns, level: str | None) -> str | None:
 
 def _open_tables(tree: Tree, columns: Columns, wrapper: str | None) -> list[table.Part]:
     """Return the tables that list the tree's images. Those inside a wrapper are read from there."""
-    paths = [path for path in tree.label_files() if path.casefold().endswith(TABLE_ENDINGS)]
+    paths = ending_with(tree.label_files, TABLE_ENDINGS)
     paths = [path for path in paths if not (wrapper and path.startswith(f"{wrapper}/"))]
     declared = [path for path in paths if posixpath.basename(path) in _DECLARED_TABLES]
     root, base = table.image_root(tree.root, columns)
@@ -164,8 +136,8 @@ def _from_tables(tree: Tree, parts: list[table.Part], columns: Columns) -> Listi
     if by_folders and not draft.has_labels and not is_declared:
         return None
     if by_folders and not is_declared and not columns.are_named:
-        _refuse_disagreement(tree, draft, by_folders, parts[0].source, f"name {parts[0].source} as SOURCE")
-        if {row.key for row in by_folders.rows if row.given} > {row.key for row in draft.rows}:
+        labels = _folder_labels(tree, draft, by_folders, parts[0].source, f"name {parts[0].source} as SOURCE")
+        if (labels != ABSENT).all() and len(labels) < (by_folders.rows.given != ABSENT).sum():
             return None
     if root is tree.root:
         _add_untouched(tree, draft, by_folders if not is_declared else None)
@@ -173,9 +145,8 @@ def _from_tables(tree: Tree, parts: list[table.Part], columns: Columns) -> Listi
     if not draft.has_labels and not columns.earlier_classes:
         raise FastnoisyError(f"{parts[0].source} has no labels. {folders.IF_CLASSES}")
     read = {str(part.source) for part in parts}
-    name_unread([path for path in tree.label_files() if str(tree.root / path) not in read][: _MOST_TABLES + 1])
-    keys = [*(row.key for row in draft.rows), *(key for key, _ in draft.rejected)]
-    return draft.build(Files(root), unnamed(tree.images, keys) if root is tree.root else [])
+    name_unread(path for path in tree.label_files if str(tree.root / path) not in read)
+    return draft.build(Files(root), unnamed(tree.images, draft.named_keys()) if root is tree.root else None)
 
 
 def _labelled_folders(tree: Tree) -> Draft | None:
@@ -184,42 +155,49 @@ def _labelled_folders(tree: Tree) -> Draft | None:
         draft = folders.read(tree.root, tree.images)
     except FastnoisyError:
         return None
-    return draft if len({row.given for row in draft.rows} - {None}) > 1 else None
+    return draft if len(draft.rows.names_in("given")) > 1 else None
 
 
 def _are_numbered(draft: Draft) -> bool:
     """Folders with numbers in their names may be batches as well as classes."""
-    return all(any(map(str.isdecimal, name)) for name in {row.given for row in draft.rows} if name)
+    return all(any(map(str.isdecimal, name)) for name in draft.rows.names_in("given"))
 
 
-def _refuse_disagreement(tree: Tree, draft: Draft, by_folders: Draft, file: object, remedy: str) -> None:
-    folder_labels = {row.key: row.given for row in by_folders.rows}
-    for row in draft.rows:
-        label = folder_labels.get(row.key)
-        if label and row.given and label.casefold() != row.given.casefold():
-            raise FastnoisyError(
-                f"In {tree.root}, {row.key} is {label!r} by its folder and {row.given!r} by {file}. To use the latter, "
-                f"{remedy}. {folders.IF_CLASSES}"
-            )
+def _folder_labels(tree: Tree, draft: Draft, by_folders: Draft, file: object, remedy: str) -> np.ndarray:
+    """Return the label that each of the draft's rows has in `by_folders`. Refuse a row that has another itself."""
+    rows, others = draft.rows, by_folders.rows
+    found = rows.keys.index_in(others.keys)
+    labels = np.where(found == NOT_FOUND, ABSENT, others.given[found])
+    folded = {name.casefold(): number for number, name in enumerate([*rows.names, *others.names])}
+    own, other = (np.array([*(folded[n.casefold()] for n in each.names), ABSENT], np.int32) for each in (rows, others))
+    differing = np.flatnonzero((labels != ABSENT) & (rows.given != ABSENT) & (own[rows.given] != other[labels]))
+    if len(differing):
+        row = differing[0 if draft.mentions is None else draft.mentions[differing].argmin()]
+        raise FastnoisyError(
+            f"In {tree.root}, {rows.keys[row]} is {others.names[labels[row]]!r} by its folder and "
+            f"{rows.names[rows.given[row]]!r} by {file}. To use the latter, {remedy}. {folders.IF_CLASSES}"
+        )
+    return labels
 
 
 def _add_untouched(tree: Tree, draft: Draft, by_folders: Draft | None) -> None:
     """Add the split folders of which no table lists an image, such as a flat test/."""
-    touched = {row.key.partition("/")[0] for row in draft.rows}
-    tops = split_folders({path.partition("/")[0] for path in tree.images if "/" in path})
-    held = {row.split for row in draft.rows}
+    touched = top_folders(draft.rows.keys)
+    tops = split_folders(top_folders(tree.images))
+    held = draft.rows.splits()
     if untouched := {top for top, split in tops.items() if top not in touched and split not in held}:
-        rest = folders.read(tree.root, [path for path in tree.images if path.partition("/")[0] in untouched])
+        rest = folders.read(tree.root, in_folders(tree.images, lambda folder: folder.partition("/")[0] in untouched))
         if rest.has_labels and not by_folders and _are_numbered(rest):
             return  # they may be batches, and are reported as unlisted
-        draft.rows += rest.rows
+        draft.rows = Rows.joined([draft.rows, rest.rows])
         draft.layout += f"; {rest.layout}"
 
 
 def _from_sidecars(tree: Tree, columns: Columns, workers: int) -> Listing | None:
-    if not (samples := sidecars.find_samples(tree.images, tree.others, columns)):
+    if (samples := sidecars.find_samples(tree.images, tree.others, columns)) is None:
         return None
-    (tried,) = sidecars.scan_files(tree.root, samples[:: len(samples) // _TRIED_SIDECARS + 1], columns)
+    count = len(tree.images)
+    (tried,) = sidecars.scan_files(tree.root, samples.take(np.arange(0, count, count // _TRIED_SIDECARS + 1)), columns)
     by_folders = _labelled_folders(tree)
     if by_folders and _are_numbered(by_folders):
         by_folders = None
@@ -232,42 +210,46 @@ def _from_sidecars(tree: Tree, columns: Columns, workers: int) -> Listing | None
         raise FastnoisyError(f"{error} {folders.IF_CLASSES}") from None
     if by_folders and not any(columns.labels):
         field = "cls" if "cls" in tried.fields else "label"
-        _refuse_disagreement(tree, draft, by_folders, "the file beside it", f"add --label-column {field}")
-    for report in (path for path in tree.others if path.endswith(".parquet")):
+        _folder_labels(tree, draft, by_folders, "the file beside it", f"add --label-column {field}")
+    for report in ending_with(tree.others, (".parquet",)):
         draft.rejected += sidecars.failed_downloads(tree.root / report, report.removesuffix(".parquet"))
     return draft.build(Files(tree.root))
 
 
 def _from_folders(tree: Tree, columns: Columns, level: str | None) -> Listing:
-    label_files = tree.label_files()
-    remedy = remedy_for(tree.root, [path for path in tree.others if not is_note(path)])
+    label_files = tree.label_files
+
+    def remedy() -> str:
+        return remedy_for(tree.root, (path for path in tree.others if not is_note(path)))
+
     try:
         draft = folders.read(tree.root, tree.images, level)
     except FastnoisyError as error:
         raise FastnoisyError(
-            f"{error} {remedy}" if label_files or "no class folders" in str(error) else error
+            f"{error} {remedy()}" if label_files or "no class folders" in str(error) else error
         ) from None
     draft.rows = without_markers(draft.rows, columns.earlier_classes)
-    classes = {row.given for row in draft.rows} - {None}
+    classes = draft.rows.names_in("given")
     if not classes and not (columns.earlier_classes and draft.rows and (level or not label_files)):
-        raise FastnoisyError(f"{tree.root} has no class folders with images in them. {remedy}")
+        raise FastnoisyError(f"{tree.root} has no class folders with images in them. {remedy()}")
     if level is None and len(classes) == 1 and label_files and not classes & set(columns.earlier_classes):
-        raise FastnoisyError(f"{tree.root} has only one class folder, {classes.pop()!r}. {folders.IF_CLASSES} {remedy}")
-    lists = (path for path in label_files[:_MOST_TABLES] if path.count("/") == 0 and _lists_images(tree, path))
+        only = classes.pop()
+        raise FastnoisyError(f"{tree.root} has only one class folder, {only!r}. {folders.IF_CLASSES} {remedy()}")
+    lists = (path for path in islice(label_files, _MOST_TABLES) if "/" not in path and _lists_images(tree, path))
     if level is None and _are_numbered(draft) and (listing := next(lists, None)):
         raise FastnoisyError(
             f"The numbered folders of {tree.root} may be batches, since {listing} lists their images. "
             f"{folders.IF_CLASSES} If it has the labels, name it: fastnoisy shard {tree.root / listing} DATA"
         )
-    flat = {row.split for row in draft.rows} - {row.split for row in draft.rows if row.given}
-    if level is None and (unread := [path for path in label_files if split_in(path) in flat]):
+    flat = draft.rows.splits() - draft.rows.splits(draft.rows.given != ABSENT)
+    if level is None and flat and (unread := next((path for path in label_files if split_in(path) in flat), None)):
         raise FastnoisyError(
-            f"The {split_in(unread[0])} images of {tree.root} are in no class folders, and {unread[0]} may hold their "
+            f"The {split_in(unread)} images of {tree.root} are in no class folders, and {unread} may hold their "
             "labels. Write them as a table beside it, with the columns path and label. To keep the images unlabelled, "
             "add --label-column folder."
         )
     name_unread(label_files)
-    return draft.build(Files(tree.root), unnamed((path for path in tree.images if "/" not in path), ()))
+    return draft.build(Files(tree.root), unnamed(at_top(tree.images), ()))
 
 
 def _lists_images(tree: Tree, path: str) -> bool:
@@ -282,7 +264,7 @@ def _lists_images(tree: Tree, path: str) -> bool:
     return any(name in words or name.rpartition(".")[0] in long_words for name in names)
 
 
-def name_unread(paths: list[str]) -> None:
-    if paths:
+def name_unread(unread: Iterable[str]) -> None:
+    if paths := list(islice(unread, 4)):
         names = ", ".join(paths[:3]) + (" and more" if len(paths) > 3 else "")
         say(f"Not read: {names}. If the labels or the splits are there, name a table of them as SOURCE.")

@@ -1,5 +1,6 @@
 """Finding the files of a folder, without the clutter, and without what fastnoisy has written there."""
 
+import itertools
 import os
 import posixpath
 import unicodedata
@@ -9,21 +10,24 @@ from pathlib import Path
 
 from fastnoisy.console import say
 from fastnoisy.errors import FastnoisyError
-from fastnoisy.shards.sources.names import IMAGE_EXTENSIONS, extension_of, is_clutter, may_be_image, split_folders
-from fastnoisy.shards.sources.own_folders import is_own_folder
+from fastnoisy.shards.sources.names import has_image_extension, is_clutter, may_be_image, split_folders
+from fastnoisy.shards.sources.own_folders import is_own_folder, own_names
+from fastnoisy.storage.texts import NOT_FOUND, Texts
 from fastnoisy.storage.urls import Place, Url
 
 Wanted = Callable[[str], bool]
 """Says by its relative path whether to enter a folder."""
+_ENTRIES_AT_ONCE = 10_000
+"""Of a folder. One folder may hold millions of images."""
 
 
-def find_files(folder: Place) -> list[str]:
-    """Return the sorted relative paths, at any depth."""
-    return sorted(_list(folder) if isinstance(folder, Url) else _walk(str(folder)))
+def find_files(folder: Place) -> Texts:
+    """Return the relative paths at any depth, in no order."""
+    return Texts.of(_list(folder) if isinstance(folder, Url) else _walk(str(folder)))
 
 
 def find_images(folder: Place) -> list[str]:
-    return list(filter(may_be_image, find_files(folder)))
+    return sorted(filter(may_be_image, find_files(folder)))
 
 
 def search_images(folder: Place, wanted: Wanted) -> Iterator[str]:
@@ -38,12 +42,12 @@ def search_images(folder: Place, wanted: Wanted) -> Iterator[str]:
     yield from (path for path in paths if may_be_image(path) and wanted(posixpath.dirname(path)))
 
 
-def images_near(root: Place, keys: Iterable[str]) -> Iterator[str]:
+def images_near(root: Place, keys: Texts) -> Iterator[str]:
     """Yield the images in and beside the folders of `keys`, and in split folders.
 
     A table may lie in a home folder, or reach its images through a link to a whole disk, so not all is searched.
     """
-    named = {key.rpartition("/")[0] for key in keys}
+    named = set(keys.folders[0])
     parents = {"", *named, *map(posixpath.dirname, named)}
     above = {folder.rsplit("/", depth)[0] for folder in named for depth in range(folder.count("/") + 1)}
 
@@ -54,10 +58,12 @@ def images_near(root: Place, keys: Iterable[str]) -> Iterator[str]:
     return search_images(root, wanted)
 
 
-def unnamed(images: Iterable[str], keys: Iterable[str]) -> list[str]:
+def unnamed(images: Iterable[str], keys: Iterable[str]) -> Texts:
     """Return the sorted images that are not among `keys`. Only a usual extension makes an unread file an image."""
-    named = set(map(composed, keys))
-    return sorted(path for path in images if composed(path) not in named and extension_of(path) in IMAGE_EXTENSIONS)
+    paths = Texts.of(images)
+    own, named = (texts.map(composed, changes=r"[^\x00-\x7f]") for texts in (paths, Texts.of(keys)))
+    paths = paths.filter(own.index_in(named) == NOT_FOUND).sorted()
+    return paths.filter(paths.test_endings(has_image_extension) & ~paths.repeats())
 
 
 def composed(path: str) -> str:
@@ -90,17 +96,13 @@ def _walk(root: str, wanted: Wanted | None = None) -> Iterator[str]:
     pending: list[tuple[str, tuple[str, ...]]] = [("", (os.path.realpath(root),))]
     while pending:
         prefix, above = pending.pop()
-        try:
-            with os.scandir(above[-1]) as listing:
-                entries = [(entry.name, entry.is_dir()) for entry in listing]
-        except OSError:
-            if wanted:
-                continue
-            raise
+        listing = _entries(above[-1], is_forgiving=wanted is not None)
+        entries = list(itertools.islice(listing, _ENTRIES_AT_ONCE))
         is_own = is_own_folder if wanted else _is_passed_over
-        if prefix and is_own(Path(root, prefix), [name for name, _ in entries]):
+        names = [name for name, _ in entries] if len(entries) < _ENTRIES_AT_ONCE else own_names(Path(above[-1]))
+        if prefix and is_own(Path(root, prefix), names):
             continue
-        for name, is_folder in entries:
+        for name, is_folder in itertools.chain(entries, listing):
             if is_clutter(name):
                 continue
             if not is_folder:
@@ -109,3 +111,14 @@ def _walk(root: str, wanted: Wanted | None = None) -> Iterator[str]:
                 target = os.path.realpath(os.path.join(above[-1], name))
                 if target not in above:
                     pending.append((f"{prefix}{name}/", (*above, target)))
+
+
+def _entries(folder: str, *, is_forgiving: bool) -> Iterator[tuple[str, bool]]:
+    """Yield each name, and whether it is a folder's."""
+    try:
+        with os.scandir(folder) as listing:
+            for entry in listing:
+                yield entry.name, entry.is_dir()
+    except OSError:
+        if not is_forgiving:
+            raise

@@ -1,6 +1,8 @@
 """WebDataset tars and img2dataset's tars, with the label in a `.cls` member or in a field of a `.json` member."""
 
 import re
+from array import array
+from collections.abc import Iterable, Iterator
 from functools import partial
 
 import numpy as np
@@ -18,7 +20,7 @@ from fastnoisy.storage.urls import Place
 
 __all__ = ["IMAGE_EXTENSIONS", "TAR_ENDINGS", "find_tars", "has_samples", "read", "read_open"]
 
-Scanned = tuple[sidecars.Scan, np.ndarray]
+Scanned = tuple[sidecars.Scanned, np.ndarray]
 """A tar's samples, and the offset and size of each one's image."""
 
 
@@ -54,7 +56,7 @@ def read(source: Place, paths: list[Place], columns: Columns, workers: int) -> L
     paths = list(dict.fromkeys(paths))
     tars, spool = uncompressed(paths)
     named = list(zip(tars, relative_names(paths), strict=True))
-    return _build(source, tars, list(in_processes(partial(_open_and_scan, columns), named, workers)), spool, columns)
+    return _build(source, tars, in_processes(partial(_open_and_scan, columns), named, workers), spool, columns)
 
 
 def read_open(tar: Tar, archive: Archive, spool: Spool | None, columns: Columns) -> Listing:
@@ -62,11 +64,20 @@ def read_open(tar: Tar, archive: Archive, spool: Spool | None, columns: Columns)
     return _build(tar.path, [tar], [_scan(columns, tar, tar.path.name, archive)], spool, columns)
 
 
-def _build(source: Place, tars: list[Tar], scanned: list[Scanned], spool: Spool | None, columns: Columns) -> Listing:
+def _build(
+    source: Place, tars: list[Tar], scanned: Iterable[Scanned], spool: Spool | None, columns: Columns
+) -> Listing:
     layout = f"{len(tars)} WebDataset tar{'s' * (len(tars) > 1)}"
-    draft = sidecars.collect(source, [scan for scan, _ in scanned], columns, layout)
-    draft.rows = [row._replace(place=place) for place, row in enumerate(draft.rows)]
-    members = np.concatenate([np.insert(images, 0, number, axis=1) for number, (_, images) in enumerate(scanned)])
+    ranges = array("q")
+
+    def scans() -> Iterator[sidecars.Scanned]:
+        for number, (scan, images) in enumerate(scanned):
+            ranges.frombytes(np.insert(images, 0, number, axis=1).tobytes())
+            yield scan
+
+    draft = sidecars.collect(source, scans(), columns, layout)
+    draft.rows = draft.rows.with_columns(place=np.arange(len(draft.rows)))
+    members = np.asarray(ranges).reshape(-1, 3)
     return draft.build(Files(tars[0].path.parent, [tar.stored for tar in tars], members, spool))
 
 

@@ -2,8 +2,9 @@
 
 from fastnoisy.errors import FastnoisyError
 from fastnoisy.shards.sources import lists
-from fastnoisy.shards.sources.listing import Columns, Draft, Listing, Row, refuse_columns
+from fastnoisy.shards.sources.listing import Columns, Draft, Listing, refuse_columns
 from fastnoisy.shards.sources.origins import Files
+from fastnoisy.shards.sources.rows import Row, Rows
 from fastnoisy.shards.sources.walking import images_near, unnamed
 from fastnoisy.storage.files import entries
 from fastnoisy.storage.urls import Place
@@ -20,10 +21,10 @@ def read(source: Place, columns: Columns, workers: int) -> Listing | None:
         return None
     refuse_columns(source, columns)
     classes = lists.class_names(info / "synsets.txt") if "synsets.txt" in present else None
-    given = {key: label for name in names for key, label in lists.labels(info / name, classes).items()}
-    rows = [Row(key, "train", label) for key, label in given.items()] + _val_rows(source, classes)
-    keys = [row.key for row in rows]
-    return Draft(rows, "WebVision", classes).build(Files(source), unnamed(images_near(source, keys), keys))
+    # Of two lists that have a path, the later counts.
+    train = Rows.joined(lists.labels(info / name, classes) for name in reversed(names)).without_repeats()
+    rows = Rows.joined([train, Rows.of(_val_rows(source, classes))])
+    return Draft(rows, "WebVision", classes).build(Files(source), unnamed(images_near(source, rows.keys), rows.keys))
 
 
 def _val_rows(source: Place, classes: list[str] | None) -> list[Row]:
@@ -34,7 +35,7 @@ def _val_rows(source: Place, classes: list[str] | None) -> list[Row]:
         if folders:
             raise FastnoisyError(f"{source} has {folders[0]}, and no labels for it. Put WebVision's {_VAL_LIST} there.")
         return []
-    verified = lists.labels(listing, classes)
+    verified = lists.labels_by_path(listing, classes)
     tried = list(verified)[:_TRIED_NAMES]
     folders.sort(key=lambda name: name != "val_images_256")  # which comes before the full-size val_images
     for prefix in (*(f"{name}/" for name in folders), ""):
