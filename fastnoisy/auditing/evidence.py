@@ -9,8 +9,9 @@ import torch
 from fastnoisy.auditing.array_files import read_arrays
 from fastnoisy.auditing.decisions import find_samples
 from fastnoisy.auditing.label_issues import check_features, check_probabilities
+from fastnoisy.auditing.matrices import matrix_parts
 from fastnoisy.auditing.ranking import Parts
-from fastnoisy.auditing.sketches import sketch_rows
+from fastnoisy.auditing.sketches import sketch_samples
 from fastnoisy.errors import FastnoisyError, unknown
 from fastnoisy.shards import versions
 from fastnoisy.shards.dataset import Dataset
@@ -18,8 +19,6 @@ from fastnoisy.shards.format import ABSENT, QUARANTINE, SPLITS
 from fastnoisy.storage.files import read_json_lines
 from fastnoisy.storage.urls import Place
 
-_VALUES_AT_ONCE = 4_000_000
-"""Converted at a time: 16 MB."""
 _ROWS_FOR_ORDER = 5000
 _SHUFFLES = 30
 _LEAST_DEVIATIONS = 4
@@ -61,10 +60,7 @@ def evidence_from_file(dataset: Dataset, split: str, file: Place, content: str) 
         rows = np.arange(len(ids))
 
     def parts(wanted: np.ndarray) -> Iterator[tuple[np.ndarray, torch.Tensor]]:
-        step = max(1, _VALUES_AT_ONCE // matrix.shape[1])
-        for start in range(0, len(wanted), step):
-            part = wanted[start : start + step]
-            yield part, torch.from_numpy(np.array(matrix[rows[np.searchsorted(ids, part)]], np.float32))
+        return matrix_parts(matrix, wanted, rows[np.searchsorted(ids, wanted)])
 
     if paths is None and not _follows_labels(parts, needed, dataset.labels.given):
         raise FastnoisyError(
@@ -148,7 +144,7 @@ def _follows_labels(parts: Parts, ids: np.ndarray, labels: np.ndarray) -> bool:
     ids = ids[rank_in_class < max(4, _ROWS_FOR_ORDER // len(starts))]
     starts = np.flatnonzero(np.diff(labels[ids], prepend=ABSENT))
     sizes = np.diff(starts, append=len(ids))
-    rows = sketch_rows(parts, np.sort(ids))[np.argsort(np.argsort(ids))].astype(np.float32)
+    rows = sketch_samples(parts, np.sort(ids), len(labels))[ids].astype(np.float32)
 
     def spread_of_classes(rows: np.ndarray) -> float:
         return float((np.square(np.add.reduceat(rows, starts)).sum(1) / sizes).sum())

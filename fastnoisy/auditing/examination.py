@@ -13,7 +13,7 @@ from fastnoisy.auditing.findings import DROPPED, KIND_BITS, KINDS, KNOWN_JUNK, O
 from fastnoisy.auditing.image_quality import find_poor_images
 from fastnoisy.auditing.near_duplicates import Duplicates, find_near_duplicates, group_duplicates, is_mixed
 from fastnoisy.auditing.ranking import Ranking, rank_labels, rank_probabilities
-from fastnoisy.auditing.sketches import sketch_rows
+from fastnoisy.auditing.sketches import sketch_samples
 from fastnoisy.console import say
 from fastnoisy.errors import FastnoisyError
 from fastnoisy.settings import AuditSettings
@@ -60,12 +60,10 @@ def examine(dataset: Dataset, evidence: Evidence, settings: AuditSettings) -> Ex
         ranking = rank_probabilities(evidence.probabilities, evidence.ids, labels, len(dataset.classes))
 
     announce("Looking for near-duplicates, and for classes that are alike.")
-    rows = sketch_rows(evidence.parts, evidence.ids)
-    sketches = np.zeros((len(dataset), rows.shape[1]), rows.dtype)
-    sketches[evidence.ids] = rows
+    sketches = sketch_samples(evidence.parts, evidence.ids, len(dataset))
     similar = np.empty((0, 2), np.int64), np.empty(0)
     if evidence.probabilities is None and sketches.shape[1] >= _NARROWEST_FOR_DUPLICATES:
-        similar = find_near_duplicates(evidence.parts, evidence.ids)
+        similar = find_near_duplicates(sketches, evidence.ids)
     duplicates = group_duplicates(dataset.copies, ids_in_splits(dataset), *similar, is_audited)
     alike = find_alike_classes(sketches, labels)
     poor = find_poor_images(dataset, audited_ids) if settings.image_checks else {}

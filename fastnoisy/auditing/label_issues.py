@@ -1,12 +1,13 @@
 """`find_label_issues`: the audit's ranking for arrays, and the checks of a user's own features and probabilities."""
 
 import hashlib
-from collections.abc import Iterable
+from functools import partial
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
+from fastnoisy.auditing.matrices import matrix_parts
 from fastnoisy.auditing.ranking import rank_labels, rank_probabilities
 from fastnoisy.errors import FastnoisyError
 from fastnoisy.posterior import MAX_CLASSES
@@ -46,12 +47,8 @@ def find_label_issues(
     copies = _copies(matrix) if probabilities is None else np.arange(len(given))
     known = Labels(given, np.full_like(given, ABSENT), unlabelled=~has_label, read_copies=lambda: copies)
 
-    def parts(ids: np.ndarray) -> Iterable[tuple[np.ndarray, torch.Tensor]]:
-        for part in np.array_split(ids, len(ids) // _ROWS_AT_A_TIME + 1):
-            yield part, torch.from_numpy(matrix[part].astype(np.float32))
-
     if probabilities is None:
-        ranking = rank_labels(parts, known, len(names))
+        ranking = rank_labels(partial(matrix_parts, matrix), known, len(names))
     else:
         ranking = rank_probabilities(matrix, np.arange(len(given)), known, len(names))
     input_order = np.argsort(ranking.ids)

@@ -1,21 +1,27 @@
 """Images that are copies, or whose features are nearly the same, in time that is linear in the samples."""
 
+import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from fastnoisy.auditing.ranking import Parts
-from fastnoisy.auditing.sketches import sketch_rows
+from fastnoisy.auditing.sketches import unit_rows
 from fastnoisy.shards.format import ABSENT
 from fastnoisy.shards.grouping import components
 
 SIMILARITY = 0.97
 """The least cosine between centred features."""
 _ORDERS = 8
+_BITS_FOR_ORDERS = 16
+"""The length of the number of samples up to which those are enough. Each further bit takes one more order."""
 _NEIGHBOURS = 6
-"""In each order, a sample is compared with this many of the next. Together these find 98% of the pairs."""
+"""In each order, a sample is compared with this many of the next."""
+_DEVIATIONS = 5
+"""By which a pair's differing signs may exceed their mean at the least similarity, before it is passed over."""
 _ROWS_AT_ONCE = 2**14
+_BITS_OF_BYTES = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1).astype(np.int64)
 
 
 class Duplicates(NamedTuple):
@@ -27,32 +33,80 @@ class Duplicates(NamedTuple):
     """For each id, the least id of its group, or ABSENT."""
 
 
-def find_near_duplicates(parts: Parts, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return pairs of ids and their similarities, the most similar first. It may miss a pair, and invents none.
+def find_near_duplicates(sketches: np.ndarray, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return pairs of the sorted `ids` and their similarities, the most similar first. `sketches` is by id.
 
     Samples are sorted by the signs of random projections, several times over, and compared with their neighbours.
+    That may miss a pair, and invents none.
     """
+    width = sketches.shape[1]
+    signs = _packed_signs(sketches, ids)
+    # One partner for each image is enough to show a group, and bounds the result.
+    similarity = np.zeros(len(ids), np.float32)
+    partner = np.zeros(len(ids), np.int64)
+    for order in _orders(signs, width):
+        for first, second in _pairs_with_like_signs(signs, order, width):
+            cosines = np.einsum("ij,ij->i", unit_rows(sketches[ids[first]]), unit_rows(sketches[ids[second]]))
+            is_later = (cosines == similarity[second]) & (first > partner[second])
+            better = np.flatnonzero((cosines >= SIMILARITY) & ((cosines > similarity[second]) | is_later))
+            better = better[np.lexsort((first[better], cosines[better]))]  # of two writes to one place, the last stays
+            similarity[second[better]] = cosines[better]
+            partner[second[better]] = first[better]
+    found = np.flatnonzero(similarity)
+    found = found[np.argsort(-similarity[found], kind="stable")]
+    return ids[np.stack([partner[found], found], 1)], similarity[found].astype(float).clip(max=1)
+
+
+def _packed_signs(sketches: np.ndarray, ids: np.ndarray) -> np.ndarray:
+    """Return the signs of each sample's sketch as the bits of 64-bit words, (sample, word)."""
+    signs = np.zeros((len(ids), 8 * math.ceil(sketches.shape[1] / 64)), np.uint8)
+    for start in range(0, len(ids), _ROWS_AT_ONCE):
+        packed = np.packbits(sketches[ids[start : start + _ROWS_AT_ONCE]] > 0, axis=1)
+        signs[start : start + len(packed), : packed.shape[1]] = packed
+    return signs.view(np.uint64)
+
+
+def _orders(signs: np.ndarray, width: int) -> Iterator[np.ndarray]:
+    """Yield the samples sorted by a few of their signs, each time by others."""
     generator = torch.Generator().manual_seed(0)
-    sketch = torch.from_numpy(sketch_rows(parts, ids))
-    found: dict[int, tuple[float, int]] = {}
-    bits = min(len(ids).bit_length() + 4, sketch.shape[1])
-    for _ in range(_ORDERS):
-        signs = sketch[:, torch.randperm(sketch.shape[1], generator=generator)[:bits]] > 0
-        keys = torch.cat([(block * 2 ** torch.arange(bits)).sum(1) for block in signs.split(_ROWS_AT_ONCE)])
-        order = keys.argsort(stable=True)
-        for start in range(0, len(order), _ROWS_AT_ONCE):
-            rows = order[start : start + _ROWS_AT_ONCE + _NEIGHBOURS]
-            block = torch.nn.functional.normalize(sketch[rows].float())
-            for gap in range(1, min(_NEIGHBOURS + 1, len(rows))):
-                cosines = torch.linalg.vecdot(block[gap:], block[:-gap])
-                close = (cosines >= SIMILARITY).nonzero()[:, 0]
-                pairs = torch.stack([rows[close], rows[close + gap]], 1).sort(1).values
-                # One partner for each image is enough to show a group, and bounds the result.
-                for (first, second), cosine in zip(pairs.tolist(), cosines[close].tolist(), strict=True):
-                    found[second] = max(found.get(second, (0.0, 0)), (cosine, first))
-    ranked = sorted(found.items(), key=lambda item: -item[1][0])
-    pairs_found = np.array([(first, second) for second, (_, first) in ranked], int).reshape(-1, 2)
-    return ids[pairs_found], np.array([min(cosine, 1) for _, (cosine, _) in ranked])
+    row_bits = len(signs).bit_length()
+    key_bits = min(row_bits + 4, width, 63 - row_bits)
+    for _ in range(_ORDERS + max(row_bits - _BITS_FOR_ORDERS, 0)):
+        # A sample's row is the low part of its key, since sorting numbers is several times quicker than `argsort`.
+        worth = np.zeros(64 * signs.shape[1], np.int64)
+        worth[torch.randperm(width, generator=generator)[:key_bits].numpy()] = 1 << (row_bits + np.arange(key_bits))
+        worth_of_bytes = worth.reshape(-1, 8) @ _BITS_OF_BYTES.T
+        keys = np.arange(len(signs))
+        for start in range(0, len(signs), _ROWS_AT_ONCE):
+            block = slice(start, start + _ROWS_AT_ONCE)
+            for table, column in zip(worth_of_bytes, signs[block].view(np.uint8).T, strict=True):
+                keys[block] += table.take(column)
+        keys.sort()
+        keys &= (1 << row_bits) - 1
+        yield keys
+
+
+def _pairs_with_like_signs(signs: np.ndarray, order: np.ndarray, width: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Yield the lower and the higher rows of the neighbours in `order` that may be near-duplicates.
+
+    A random projection of two vectors differs in sign with a probability of their angle over pi.
+    """
+    chance = math.acos(SIMILARITY) / math.pi
+    most = width * chance + _DEVIATIONS * math.sqrt(width * chance * (1 - chance))
+    for start in range(0, len(order), _ROWS_AT_ONCE):
+        rows = order[start : start + _ROWS_AT_ONCE + _NEIGHBOURS]
+        words = signs.take(rows, axis=0).T.copy()
+        for gap in range(1, min(_NEIGHBOURS + 1, len(rows))):
+            close = np.flatnonzero(_count_bits(words[:, gap:] ^ words[:, :-gap]).sum(0) <= most)
+            if len(close):
+                yield np.minimum(rows[close], rows[close + gap]), np.maximum(rows[close], rows[close + gap])
+
+
+def _count_bits(words: np.ndarray) -> np.ndarray:
+    """Count the ones in each word, by pairs, nibbles and bytes. NumPy 1 lacks `bitwise_count`."""
+    words = words - ((words >> 1) & 0x5555555555555555)
+    words = (words & 0x3333333333333333) + ((words >> 2) & 0x3333333333333333)
+    return (((words + (words >> 4)) & 0x0F0F0F0F0F0F0F0F) * 0x0101010101010101) >> 56
 
 
 def group_duplicates(

@@ -1,21 +1,25 @@
 """From features, or from a classifier's probabilities, to a ranking of the given labels."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 
+from fastnoisy.auditing.matrices import matrix_parts
 from fastnoisy.posterior import Beliefs, Samples, choose_fitted, fit_label_model, fit_probability_model
 from fastnoisy.shards.format import ABSENT
 from fastnoisy.shards.labels import Labels
 
 Parts = Callable[[np.ndarray], Iterable[tuple[np.ndarray, torch.Tensor]]]
 """Yields sorted ids with their features, some at a time."""
+Judged = Iterator[tuple[np.ndarray, Beliefs]]
+"""Ids with their posterior, some at a time."""
 _LOWEST_FLAGGED = 0.3
 """A label that is less likely than this to be wrong is a doubt, and is never flagged."""
-_MOST_PROBABILITIES = 20_000_000
-"""Converted at a time: 80 MB."""
+_FEATURES_AT_ONCE = 20_000_000
+"""Of the samples that are judged together: 80 MB. The search for neighbours is quicker with many."""
+_MOST_ROWS = 100_000
 
 
 @dataclass(frozen=True)
@@ -33,16 +37,8 @@ class Ranking:
     """The posterior of the likeliest class."""
     review_value: np.ndarray
     """The probability that a person's decision changes what the sample is trained as."""
-    joint: np.ndarray
-    """The expected counts by [true, given], without junk."""
-    junk_by_label: np.ndarray
-    """The expected count of junk under each given label."""
-
-    @property
-    def noise_rate(self) -> float:
-        """The expected share of the given labels that are wrong, with junk and with those that a review has mended."""
-        labelled = self.joint.sum(dtype=float) + self.junk_by_label.sum(dtype=float)
-        return float(1 - self.joint.trace(dtype=float) / labelled) if labelled else 0.0
+    noise_rate: float
+    """The expected share of the given labels that are wrong, with junk and with those that a review has mended."""
 
 
 def ids_to_fit(labels: Labels) -> np.ndarray:
@@ -53,9 +49,34 @@ def ids_to_fit(labels: Labels) -> np.ndarray:
 def rank_labels(parts: Parts, labels: Labels, classes: int, seed: int = 0) -> Ranking:
     """Fit the label model on features, and rank with it."""
     fitted = choose_fitted(ids_to_fit(labels), labels, classes, seed)
-    features = torch.cat([rows for _, rows in parts(fitted)])
+    return _rank(_judge_features(parts, fitted, labels, classes), labels)
+
+
+def _judge_features(parts: Parts, fitted: np.ndarray, labels: Labels, classes: int) -> Judged:
+    features = _gather(parts, fitted)
     model = fit_label_model(Samples.of(features, fitted, labels), classes)
-    return _rank(model.posterior, parts, labels, classes)
+    at_once = min(max(1, _FEATURES_AT_ONCE // features.shape[1]), _MOST_ROWS)
+    del features
+
+    is_left = _is_ranked(labels)
+    yield fitted[is_left[fitted]], model.fitted.rows(torch.from_numpy(is_left[fitted]))
+    is_left[fitted] = False
+    others = np.flatnonzero(is_left)
+    for start in range(0, len(others), at_once):
+        ids = others[start : start + at_once]
+        yield ids, model.posterior(Samples.of(_gather(parts, ids), ids, labels))
+
+
+def _gather(parts: Parts, ids: np.ndarray) -> torch.Tensor:
+    """Fill one matrix, since joining the parts would hold them twice."""
+    features = torch.empty(0)
+    start = 0
+    for _, rows in parts(ids):
+        if not start:
+            features = rows.new_empty(len(ids), rows.shape[1])
+        features[start : start + len(rows)] = rows
+        start += len(rows)
+    return features
 
 
 def rank_probabilities(probabilities: np.ndarray, ids: np.ndarray, labels: Labels, classes: int) -> Ranking:
@@ -67,32 +88,33 @@ def rank_probabilities(probabilities: np.ndarray, ids: np.ndarray, labels: Label
     row_of = np.zeros(len(labels.given), int)
     row_of[ids] = np.arange(len(ids))
 
-    def parts(wanted: np.ndarray) -> Iterable[tuple[np.ndarray, torch.Tensor]]:
-        for part in np.array_split(wanted, len(wanted) * classes // _MOST_PROBABILITIES + 1):
-            yield part, torch.from_numpy(probabilities[row_of[part]].astype(np.float32))
+    def samples(wanted: np.ndarray) -> Iterator[tuple[np.ndarray, Samples]]:
+        for part, rows in matrix_parts(probabilities, wanted, row_of[wanted]):
+            yield part, Samples.of(rows.float(), part, labels)
 
     fitted = choose_fitted(labels.with_any(), labels, classes, seed=0)
-    model = fit_probability_model((Samples.of(rows, part, labels) for part, rows in parts(fitted)), classes)
-    return _rank(model.posterior, parts, labels, classes)
+    model = fit_probability_model((own for _, own in samples(fitted)), classes)
+    ranked = np.flatnonzero(_is_ranked(labels))
+    return _rank(((part, model.posterior(own)) for part, own in samples(ranked)), labels)
 
 
-def _rank(posterior: Callable[[Samples], Beliefs], parts: Parts, labels: Labels, classes: int) -> Ranking:
+def _is_ranked(labels: Labels) -> np.ndarray:
+    return (labels.given != ABSENT) | labels.unlabelled
+
+
+def _rank(judged: Judged, labels: Labels) -> Ranking:
     """A reviewed sample's label is settled, so it counts as noise that was there, but is no suspect any more."""
-    ids = np.flatnonzero((labels.given != ABSENT) | labels.unlabelled)
-    joint = np.zeros((classes, classes), np.float32)
-    summaries = []
-    for part, features in parts(ids):
-        samples = Samples.of(features, part, labels)
-        beliefs = posterior(samples)
-        summaries.append(_summarize(beliefs, samples.given))
-        has_label = samples.given != ABSENT
-        labelled = beliefs.rows(has_label)
-        cells = labelled.classes.cpu().numpy(), samples.given[has_label, None].cpu().numpy()
-        np.add.at(joint, cells, labelled.values.cpu().numpy())
-    error, other_class, junk, confidence = (np.concatenate(column) for column in zip(*summaries, strict=True))
-
+    ids = np.flatnonzero(_is_ranked(labels))
     given = labels.given[ids]
+    error, junk, confidence = np.empty((3, len(ids)), np.float32)
+    other_class = np.empty(len(ids), np.int32)
+    for part, beliefs in judged:
+        rows = np.searchsorted(ids, part)
+        own_labels = torch.from_numpy(given[rows]).to(beliefs.classes)
+        error[rows], other_class[rows], junk[rows], confidence[rows] = _summarize(beliefs, own_labels)
+
     has_given = given != ABSENT
+    noise_rate = float(error[has_given].sum(dtype=float) / max(has_given.sum(), 1))
     error[~has_given | labels.reviewed[ids]] = 0
     flagged = error >= flagging_threshold(error[has_given & (labels.verified[ids] == ABSENT)])
     suggested = np.where(flagged | ~has_given, other_class, labels.best()[ids])
@@ -106,8 +128,7 @@ def _rank(posterior: Callable[[Samples], Beliefs], parts: Parts, labels: Labels,
         junk_probability=junk[order],
         confidence=confidence[order],
         review_value=review_value[order],
-        joint=joint,
-        junk_by_label=np.bincount(given[has_given], junk[has_given], minlength=classes),
+        noise_rate=noise_rate,
     )
 
 

@@ -15,17 +15,20 @@ _ROWS_FOR_CENTRE = 8192
 _ROWS_AT_ONCE = 8192
 
 
-def sketch_rows(parts: "Parts", ids: np.ndarray) -> np.ndarray:
-    """Return an int8 row for each id: its centred features, projected at random and scaled to one length."""
+def sketch_samples(parts: "Parts", ids: np.ndarray, samples: int) -> np.ndarray:
+    """Return an int8 row for each sample: its centred features, projected at random and scaled to one length.
+
+    Only the sorted `ids` have features. The other rows are zeros.
+    """
     spread_out = ids[:: len(ids) // _ROWS_FOR_CENTRE + 1]
     centre = np.concatenate([rows.float().cpu().numpy() for _, rows in parts(spread_out)]).mean(0)
     directions = np.random.default_rng(0).standard_normal((len(centre), min(_WIDTH, len(centre))), np.float32)
     projection = np.linalg.qr(directions)[0]
-    blocks = []
-    for _, rows in parts(ids):
+    sketches = np.zeros((samples, projection.shape[1]), np.int8)
+    for part, rows in parts(ids):
         projected = (rows.float().cpu().numpy() - centre) @ projection
-        blocks.append(np.rint(_UNIT * unit_rows(projected)).astype(np.int8))
-    return np.concatenate(blocks)
+        sketches[part] = np.rint(_UNIT * unit_rows(projected))
+    return sketches
 
 
 def unit_rows(rows: np.ndarray) -> np.ndarray:

@@ -15,7 +15,7 @@ from fastnoisy.methods.base import Method, Services, Stage, Tensors, cross_entro
 from fastnoisy.methods.confusion import check_pairs, estimate_confusion
 from fastnoisy.models.backbone import Backbone
 from fastnoisy.models.expert import Expert
-from fastnoisy.randomness import draw_from_rows, stratified
+from fastnoisy.randomness import stratified, uniform
 from fastnoisy.settings import Settings
 from fastnoisy.shards import sides
 from fastnoisy.shards.format import ABSENT
@@ -23,6 +23,8 @@ from fastnoisy.shards.labels import Labels
 
 _MOST_HELD_OUT = 2000
 """Verified samples that are kept from the Amateur. The cap bounds the data it loses, and the pass after each epoch."""
+_MOST_LOGITS = 50_000_000
+"""Of the held-out samples, which are one batch: 200 MB. With over 25,000 classes, fewer are held out."""
 _FINAL_STEPS = 40
 """Full-batch Adam steps for the final Expert. Few are needed, because it starts from Bayes' rule."""
 _FINAL_LR = 3e-3
@@ -43,16 +45,17 @@ class ExpertNet(Method):
 
     @classmethod
     def check(cls, labels: Labels, classes: int) -> None:
-        check_pairs("expertnet", labels, classes)
+        check_pairs("expertnet", labels)
 
     def prepare(self, labels: Labels, services: Services) -> None:
         self.labels = labels
         self.confusion = estimate_confusion(labels, self.classes)
         for expert in (self.teacher, self.expert):
-            expert.log_likelihood.copy_(torch.from_numpy(np.log(self.confusion.T)))
+            expert.assign(self.confusion)
         self.untrained = copy.deepcopy(self.expert)
         self.side = services.side_model("teacher", self.settings.expertnet.expert_lr)
-        self.held_out, self.is_judge = _hold_out(labels, self.settings.expertnet.holdout, self.settings.seed)
+        most = min(_MOST_HELD_OUT, _MOST_LOGITS // self.classes)
+        self.held_out, self.is_judge = _hold_out(labels, self.settings.expertnet.holdout, most, self.settings.seed)
         groups = labels.groups
         self.ids, self.clean_ids = (
             ids[~np.isin(groups[ids], groups[self.held_out])] for ids in (labels.with_any(), self.clean_set(labels))
@@ -63,10 +66,9 @@ class ExpertNet(Method):
     def start_epoch(self, epoch: int, stage: Stage) -> list[Stream]:
         # A verified sample with no given label gets one drawn from T, so that it can train the Expert too.
         missing = np.flatnonzero((self.labels.verified != ABSENT) & (self.labels.given == ABSENT))
-        drawn = draw_from_rows(
-            self.confusion, self.labels.verified[missing], missing, self.settings.seed, epoch, "given"
-        )
-        self.given[torch.from_numpy(missing)] = torch.from_numpy(drawn).to(self.given)
+        lots = torch.from_numpy(uniform(missing, self.settings.seed, epoch, "given"))
+        drawn = self.confusion.draw(torch.from_numpy(self.labels.verified[missing]).long(), lots)
+        self.given[torch.from_numpy(missing)] = drawn.to(self.given)
         main = self.main_stream(self.ids)
         if not len(self.clean_ids) or len(self.clean_ids) >= self.settings.clean_ratio * len(self.ids):
             return [main]
@@ -107,15 +109,15 @@ class ExpertNet(Method):
         return self.expert(logits, given)
 
 
-def _hold_out(labels: Labels, share: float, seed: int) -> tuple[np.ndarray, np.ndarray]:
+def _hold_out(labels: Labels, share: float, most: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
     """Return the verified ids that the Amateur never sees, and a mask of the half that validates the final Expert."""
     if labels.holds_out_by_id:
         verified = labels.with_verified()
-        count = min(int(share * len(verified)), _MOST_HELD_OUT)
+        count = min(int(share * len(verified)), most)
         return stratified(verified, labels.verified[verified], count, seed, "expert"), np.arange(count) % 2 == 1
     verified = labels.without_reviewed().with_verified()
     lots = sides.lots(labels.groups[verified], seed, "expert")
-    is_held_out = (lots < min(share, _MOST_HELD_OUT / len(verified))) & (lots < lots.max())  # never every group
+    is_held_out = (lots < min(share, most / len(verified))) & (lots < lots.max())  # never every group
     return verified[is_held_out], sides.folds(labels.groups[verified[is_held_out]], 2, seed, "judge") == 1
 
 

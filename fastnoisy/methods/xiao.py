@@ -4,13 +4,13 @@ One head predicts the class, and one whether the label has no noise, random nois
 on their posterior given the labels. The paper has a network for each; here they share the backbone.
 """
 
-import numpy as np
 import torch
 
 from fastnoisy.loading.batches import Batch, Stream
 from fastnoisy.methods.base import Method, Services, Stage, Tensors, cross_entropy, one_hot, unbiased
 from fastnoisy.methods.confusion import check_pairs, estimate_confusion
 from fastnoisy.models.backbone import Backbone
+from fastnoisy.models.bayes_expert import BayesExpert
 from fastnoisy.models.classifier import Classifier, Head
 from fastnoisy.shards.format import ABSENT
 from fastnoisy.shards.labels import Labels
@@ -38,7 +38,7 @@ class Xiao(Method):
 
     @classmethod
     def check(cls, labels: Labels, classes: int) -> None:
-        check_pairs("xiao", labels, classes)
+        check_pairs("xiao", labels)
 
     def prepare(self, labels: Labels, services: Services) -> None:
         self.ids, self.clean_ids = labels.with_any(), self.clean_set(labels)
@@ -46,8 +46,8 @@ class Xiao(Method):
         self.given, self.true = (
             torch.tensor(x, device=services.device).long() for x in (labels.given, labels.verified)
         )
-        wrong = estimate_confusion(labels, self.classes) * (1 - np.eye(self.classes))
-        self.confusing = torch.tensor(wrong / wrong.sum(1, keepdims=True), device=services.device).float()
+        self.confusing = BayesExpert(self.classes).to(services.device)
+        self.confusing.assign(estimate_confusion(labels, self.classes).without_diagonal().normalised())
         self.is_warm = torch.zeros((), dtype=torch.bool, device=services.device)
 
     def start_epoch(self, epoch: int, stage: Stage) -> list[Stream]:
@@ -64,7 +64,8 @@ class Xiao(Method):
         """The E step: P(class, type | image, labels) is proportional to P(given | class, type) P(class) P(type)."""
         given, true = self.given[batch.ids], self.true[batch.ids]
         same = one_hot(given.clamp(min=0), self.classes)
-        likelihood = torch.stack([same, (1 - same) / (self.classes - 1), self.confusing.T[given]], 2)
+        confusing = self.confusing.evidence_of(given).exp()
+        likelihood = torch.stack([same, (1 - same) / (self.classes - 1), confusing], 2)
         likelihood = torch.where((given != ABSENT)[:, None, None], likelihood, 1)
         known = one_hot(true, self.classes)
         classes = torch.where(self.is_warm, outputs[0].detach().log_softmax(1), same.log())

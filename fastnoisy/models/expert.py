@@ -4,19 +4,17 @@ import torch
 from torch import nn
 
 from fastnoisy.kernels.expert import expert_layer
+from fastnoisy.models.bayes_expert import BayesExpert
 
 
-class Expert(nn.Module):
+class Expert(BayesExpert):
     """The paper's four-layer MLP, added to Bayes' rule: log P(true | image) + log T[true, given].
 
     The last layer starts at zero. So the Expert is useful from the first step, and learns what the rule misses.
     """
 
-    log_likelihood: torch.Tensor
-    """Row g holds log P(given = g | true) for each true class."""
-
     def __init__(self, classes: int, width: int, backend: str) -> None:
-        super().__init__()
+        super().__init__(classes, "log_likelihood")
         self.backend = backend
         self.first = nn.Linear(2 * classes, width)
         last = nn.Linear(width, classes)
@@ -24,8 +22,7 @@ class Expert(nn.Module):
         self.rest = nn.Sequential(*hidden, nn.LeakyReLU(), last)
         nn.init.zeros_(last.weight)
         nn.init.zeros_(last.bias)
-        self.register_buffer("log_likelihood", torch.zeros(classes, classes))
 
     def forward(self, logits: torch.Tensor, given: torch.Tensor) -> torch.Tensor:
         correction = self.rest(expert_layer(logits, given, self.first, self.backend))
-        return correction + logits + self.log_likelihood[given]
+        return correction + logits + self.evidence_of(given)

@@ -7,7 +7,7 @@ Start at `model`, which runs these steps:
     selection    which rounds are run, and which is kept
       rounds       one round of self-training:
         targets      a class and a weight for each sample
-        evidence     out-of-fold scores, from `heads` and `neighbours`
+        evidence     out-of-fold scores, from `heads` and `neighbours`, which large data seeks in `districts`
         calibration  EM for P(true | image) and, with `confusion`, for T[true, given]
       junk         the first suspects of being in no class
     trust        how much a given label counts against the image
@@ -16,10 +16,11 @@ Start at `model`, which runs these steps:
 """
 
 from fastnoisy.posterior.beliefs import Beliefs
-from fastnoisy.posterior.folds import Samples, choose_fitted
+from fastnoisy.posterior.folds import Samples, choose_fitted, most_fitted
 from fastnoisy.posterior.linear_head import fit_linear_head
-from fastnoisy.posterior.model import MAX_CLASSES, LabelModel, PooledModel, fit_label_model, fit_pooled
+from fastnoisy.posterior.model import LabelModel, PooledModel, fit_label_model, fit_pooled
 from fastnoisy.posterior.probabilities import fit_probability_model
+from fastnoisy.shards.format import MAX_CLASSES
 
 __all__ = [
     "MAX_CLASSES",
@@ -32,4 +33,5 @@ __all__ = [
     "fit_linear_head",
     "fit_pooled",
     "fit_probability_model",
+    "most_fitted",
 ]

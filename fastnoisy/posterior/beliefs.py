@@ -4,18 +4,12 @@ from typing import NamedTuple
 
 import torch
 
+from fastnoisy.models.confusion import Confusion
+from fastnoisy.models.sums import sum_by
 from fastnoisy.shards.format import ABSENT
 
 _ROUNDING = 1e-6
 """What a row of float32 probabilities may lack of 1 by rounding alone."""
-
-
-def sum_by(index: torch.Tensor, values: torch.Tensor, count: int) -> torch.Tensor:
-    """Return the rows of `values` added up by `index`, with the operation that is deterministic on their device."""
-    totals = values.new_zeros(count, *values.shape[1:])
-    if values.device.type == "cpu":
-        return totals.index_add_(0, index, values)
-    return totals.index_put_((index,), values, accumulate=True)
 
 
 class Beliefs(NamedTuple):
@@ -35,7 +29,7 @@ class Beliefs(NamedTuple):
     def with_values(self, values: torch.Tensor) -> "Beliefs":
         return Beliefs(self.classes, values)
 
-    def rows(self, chosen: torch.Tensor) -> "Beliefs":
+    def rows(self, chosen: torch.Tensor | slice) -> "Beliefs":
         return Beliefs(self.classes[chosen], self.values[chosen])
 
     def without_junk(self) -> "Beliefs":
@@ -68,8 +62,7 @@ class Beliefs(NamedTuple):
         """Return the values added up by class."""
         return sum_by(self.classes.flatten(), self.values.flatten(), count)
 
-    def joint(self, labels: torch.Tensor, count: int) -> torch.Tensor:
+    def joint(self, labels: torch.Tensor, count: int) -> Confusion:
         """Return the values added up by [class, label]. Samples with no label are left out."""
-        cells = self.classes * count + labels.clamp(min=0)[:, None]
-        values = self.values * (labels != ABSENT)[:, None]
-        return sum_by(cells.flatten(), values.flatten(), count**2).view(count, count)
+        labels = labels[:, None]
+        return Confusion.counted(self.classes, labels.clamp(min=0), self.values * (labels != ABSENT), count)

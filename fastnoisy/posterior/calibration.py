@@ -27,6 +27,8 @@ _DAMPING = 1.0
 """Added to the curvature, which is singular when two experts say the same."""
 _RULED_OUT = -1e4
 """The shift of a class that no sample has as its target. Its probability is 0, and stays so."""
+_ROWS_AT_A_TIME = 16_384
+"""What a step works out for so many samples stays in a CPU's cache."""
 
 
 class Start(NamedTuple):
@@ -92,10 +94,13 @@ def calibrate(
     unit = spreads(evidence)
     scaling = Scaling(start.spread * first_say / unit, torch.where(is_possible, 0.0, _RULED_OUT))
     labeller = first_labeller(samples.given, classes, start.noise_rate)
+    from_image = Beliefs(evidence.classes, evidence.scores.new_empty(evidence.classes.shape))
+    posterior = from_image.with_values(torch.empty_like(from_image.values))
     for step in range(start.steps_before_noise + _EM_STEPS):
-        logits = with_other_classes(scaling.logits(evidence), classes)
-        from_image = logits.softmax()
-        posterior = labeller.posterior(logits, samples.given).settled(known)
+        for rows in _blocks(evidence):
+            logits = with_other_classes(scaling.logits(evidence.rows(rows)), classes)
+            from_image.values[rows] = logits.softmax().values
+            posterior.values[rows] = labeller.posterior(logits, samples.given[rows]).settled(known[rows]).values
 
         if step >= start.steps_before_noise:
             weighted = posterior.with_values(posterior.values * weights)
@@ -107,9 +112,13 @@ def calibrate(
     return Calibration(scaling, labeller, logits, labeller.posterior(logits, samples.given).settled(known))
 
 
+def _blocks(evidence: Evidence) -> list[slice]:
+    return [slice(start, start + _ROWS_AT_A_TIME) for start in range(0, len(evidence.classes), _ROWS_AT_A_TIME)]
+
+
 def explained(calibration: Calibration, samples: Samples) -> torch.Tensor:
     """Return log P(given | image) - log P(given): how much better than chance each image predicts its given label."""
-    logits = with_other_classes(calibration.logits, len(calibration.labeller.confusion))
+    logits = with_other_classes(calibration.logits, calibration.labeller.confusion.classes)
     likelihood = calibration.labeller.log_likelihood(logits.classes, samples.given)
     gain = (logits.values.log_softmax(1) + likelihood).logsumexp(1) - likelihood[:, -1]
     return gain * (samples.given != ABSENT)
@@ -130,10 +139,14 @@ def next_gains(
     Its slope in a gain is the expert's mean score under the posterior less that under `from_image`. Its curvature is
     minus the covariance of the experts' scores under `from_image`. Scores are measured in `unit`, their spreads.
     """
-    means = from_image.values[:, None] @ evidence.scores
-    deviations = ((evidence.scores - means) / unit).flatten(0, 1)
-    slope = posterior.values.flatten() @ deviations
-    curvature = (deviations.T * from_image.values.flatten()) @ deviations
+    slope = torch.zeros_like(gains)
+    curvature = gains.new_zeros(len(gains), len(gains))
+    for rows in _blocks(evidence):
+        scores = evidence.scores[rows]
+        probabilities = from_image.values[rows]
+        deviations = ((scores - probabilities[:, None] @ scores) / unit).flatten(0, 1)
+        slope += posterior.values[rows].flatten() @ deviations
+        curvature += (deviations.T * probabilities.flatten()) @ deviations
 
     is_free = (gains > 0) | (slope > 0)  # no gain goes below 0
     curvature = curvature * torch.outer(is_free, is_free)

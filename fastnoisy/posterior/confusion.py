@@ -1,10 +1,13 @@
 """The confusion matrix T[true, given]: how likely an image of each class is to get each label."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 
-from fastnoisy.posterior.beliefs import Beliefs, sum_by
+from fastnoisy.models.confusion import Confusion
+from fastnoisy.models.sums import sum_by
+from fastnoisy.posterior.beliefs import Beliefs
 from fastnoisy.shards.format import ABSENT
 
 _PRIOR_LABELS = 10.0
@@ -20,14 +23,14 @@ the head. So at full coupling, this share of the wrong labels is dealt out as th
 class Labeller(NamedTuple):
     """P(given | true)."""
 
-    confusion: torch.Tensor
+    confusion: Confusion
     on_junk: torch.Tensor
     """P(given | junk). A label says nothing about junk, so this is each label's share of all labels."""
 
     def log_likelihood(self, candidates: torch.Tensor, given: torch.Tensor) -> torch.Tensor:
         """Return log P(given | candidate), which is 0 for a sample with no given label. The last candidate is junk."""
         given = given[:, None]
-        likelihood = torch.cat([self.confusion[candidates[:, :-1], given], self.on_junk[given]], 1)
+        likelihood = torch.cat([self.confusion.at(candidates[:, :-1], given.clamp(min=0)), self.on_junk[given]], 1)
         return likelihood.log() * (given != ABSENT)
 
     def posterior(self, logits: Beliefs, given: torch.Tensor, trust: torch.Tensor | float = 1) -> Beliefs:
@@ -36,36 +39,40 @@ class Labeller(NamedTuple):
 
 
 def first_labeller(given: torch.Tensor, classes: int, noise_rate: float) -> Labeller:
-    confusion = torch.full((classes, classes), noise_rate / (classes - 1), device=given.device)
     counts = sum_by(given.clamp(min=0), (given != ABSENT).float(), classes) + 1
-    return Labeller(confusion.fill_diagonal_(1 - noise_rate), counts / counts.sum())
+    return Labeller(Confusion.symmetric(classes, noise_rate, given.device), counts / counts.sum())
 
 
-def mistakes(beliefs: Beliefs, labels: torch.Tensor, classes: int) -> torch.Tensor:
+def mistakes(beliefs: Beliefs, labels: torch.Tensor, classes: int) -> Confusion:
     """Return the expected counts by [class, label], with zeros where the two agree."""
-    return beliefs.without_junk().joint(labels, classes).fill_diagonal_(0)
+    return beliefs.without_junk().joint(labels, classes).without_diagonal()
 
 
 def estimate_confusion(
     posterior: Beliefs, from_image: Beliefs, given: torch.Tensor, classes: int, coupling: float
-) -> torch.Tensor:
-    """Return T from the posterior's expected counts, smoothed. It works in place: at 10,000 classes, T is 400 MB."""
+) -> Confusion:
+    """Return T from the posterior's expected counts, smoothed."""
     counts = posterior.without_junk().joint(given, classes)
-    right = counts.diagonal().clone()
-    counts.fill_diagonal_(0)
-    wrong = counts.sum()
-
-    sizes = right + counts.sum(1)
-    counts.sub_(_DISCOUNT).clamp_(min=0)
-    discounted = (wrong - counts.sum()).clamp(min=0)
-    counts += (discounted * sizes / sizes.sum().clamp(min=1e-9) / (classes - 1))[:, None]
-
+    wrong = counts.wrong().sum()
+    smoothed = _discounted(counts)
     if coupling:
+        share = _LOOK_ALIKE_SHARE * coupling
         look_alikes = mistakes(from_image, given, classes)
-        look_alikes *= wrong / look_alikes.sum().clamp(min=1e-9)
-        counts.lerp_(look_alikes, _LOOK_ALIKE_SHARE * coupling)
+        look_alikes = look_alikes.scaled(share * wrong / look_alikes.wrong().sum().clamp(min=1e-9))
+        smoothed = smoothed.scaled(1 - share) + look_alikes
 
-    rate = (wrong + 1) / (wrong + right.sum() + 2)  # Laplace's rule, so that no mistake is impossible
-    counts += _PRIOR_LABELS * rate / (classes - 1)
-    counts.diagonal().copy_(right + _PRIOR_LABELS * (1 - rate))
-    return counts.div_(counts.sum(1, keepdim=True))
+    rate = (wrong + 1) / (wrong + counts.diagonal.sum() + 2)  # Laplace's rule, so that no mistake is impossible
+    diagonal = counts.diagonal + _PRIOR_LABELS * (1 - rate)
+    floor = smoothed.floor + _PRIOR_LABELS * rate / (classes - 1)
+    return replace(smoothed, diagonal=diagonal, floor=floor).normalised()
+
+
+def _discounted(counts: Confusion) -> Confusion:
+    """Take the discount from each cell, and share it among the rows' floors by their sizes."""
+    is_kept = counts.excess > _DISCOUNT
+    excess = counts.excess[is_kept] - _DISCOUNT
+    wrong = counts.wrong()
+    sizes = counts.diagonal + wrong
+    taken = (wrong.sum() - excess.sum()).clamp(min=0)
+    floor = taken * sizes / sizes.sum().clamp(min=1e-9) / (counts.classes - 1)
+    return Confusion(counts.diagonal, floor, counts.cells[is_kept], excess)

@@ -15,6 +15,8 @@ _FITTED = 100_000
 """A linear head gains little from more samples, so the cost of a fit stops growing here."""
 _FITTED_FOR_EACH_CLASS = 40
 """With thousands of classes, each still needs enough samples for its mean."""
+_MOST_FITTED = 2_000_000
+"""20 for each of 100,000 classes. It bounds the memory of a fit."""
 
 
 class Samples(NamedTuple):
@@ -52,13 +54,18 @@ class Samples(NamedTuple):
         return (self.verified != ABSENT) & (self.reviewed == 0)
 
 
+def most_fitted(classes: int) -> int:
+    """Return how many samples are drawn for a fit."""
+    return min(max(_FITTED, _FITTED_FOR_EACH_CLASS * classes), _MOST_FITTED)
+
+
 def choose_fitted(ids: np.ndarray, labels: Labels, classes: int, seed: int) -> np.ndarray:
     """Return the sorted ids to fit on.
 
     Of large data, they are a uniform sample of those with a label, filled up with unlabelled ones. Verified samples and
     known junk are added, up to half as many again.
     """
-    count = max(_FITTED, _FITTED_FOR_EACH_CLASS * classes)
+    count = most_fitted(classes)
     shuffled = _shuffle_without_repeats(ids, labels, seed)
     labelled_first = shuffled[np.argsort(labels.unlabelled[shuffled], kind="stable")]
     drawn, others = np.split(labelled_first, [count])

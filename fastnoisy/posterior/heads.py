@@ -3,11 +3,13 @@
 They are linear discriminants with a shrunk covariance: these have a closed form, and wrong labels hardly turn them.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
+from torch.nn.functional import embedding_bag
 
-from fastnoisy.posterior.beliefs import sum_by
+from fastnoisy.models.sums import sum_by
 from fastnoisy.posterior.folds import FOLDS
 from fastnoisy.posterior.targets import Targets
 
@@ -17,6 +19,9 @@ _LEAST_VARIANCE = 1e-2
 """Of a point's squared length, which is 1. It keeps a covariance invertible when each class's samples are all alike."""
 _EMPTY_CLASS = 1e-6
 """Added to a class's weight, so that an empty class has its mean at the centre."""
+_MOST_GATHERED = 500_000
+"""Weights that are gathered at a time: 2 MB, which stay in a CPU's cache."""
+_MOST_GATHERED_ON_GPU = 100_000_000
 
 
 class Heads(NamedTuple):
@@ -28,53 +33,69 @@ class Heads(NamedTuple):
     def logits(self, points: torch.Tensor, fold: int) -> torch.Tensor:
         return torch.addmm(self.bias[fold], points, self.weight[fold].T)
 
+    def logits_of(self, points: torch.Tensor, fold: int, classes: torch.Tensor) -> torch.Tensor:
+        """Return the logits of only some classes for each point. Its cost does not depend on how many there are."""
+        most = _MOST_GATHERED if points.device.type == "cpu" else _MOST_GATHERED_ON_GPU
+        at_a_time = max(1, most // (classes.shape[1] * points.shape[1]))
+        blocks = zip(points.split(at_a_time), classes.split(at_a_time), strict=True)
+        products = [block[:, None] @ torch.embedding(self.weight[fold], own).mT for block, own in blocks]
+        return torch.cat(products)[:, 0] + self.bias[fold, classes]
+
 
 def second_moments(points: torch.Tensor, folds: torch.Tensor) -> torch.Tensor:
     """Return, for each fold, the sum of the other folds' outer products. No label changes it, so rounds share it."""
     own = torch.stack([points[folds == fold].T @ points[folds == fold] for fold in range(FOLDS)])
-    return _of_other_folds(own)
+    return _of_other_folds(own, range(FOLDS))
 
 
 def fit_heads(
-    points: torch.Tensor, folds: torch.Tensor, hidden: int, moments: torch.Tensor, targets: Targets, count: int
+    points: torch.Tensor,
+    folds: torch.Tensor,
+    hidden: int,
+    moments: torch.Tensor,
+    targets: Targets,
+    count: int,
+    judged: Sequence[int],
 ) -> Heads:
-    """Fit `count` classes for each fold, on the other folds. No head sees the `hidden` one, whose targets weigh 0.
+    """Fit `count` classes for each `judged` fold, on the other folds. No head sees `hidden`, whose targets weigh 0.
 
     The weights of the targets move the classes' means. The covariance counts all samples alike, and the heads share it.
     """
-    sizes, sums = _class_sums(points, folds, Targets(targets.classes, (targets.weights > 0).float()), count)
-    between_classes = sums[hidden].T @ (sums[hidden] / sizes[hidden].clamp(min=1)[:, None])
+    has_target = (targets.weights > 0).float()
+    sizes = sum_by(targets.classes, has_target, count)
+    sums = _weighted_sums(points, targets.classes, has_target, count)
+    between_classes = sums.T @ (sums / sizes.clamp(min=1)[:, None])
     seen = int((folds != hidden).sum())
-    degrees_of_freedom = max(seen - int((sizes[hidden] > 0).sum()), 1)
+    degrees_of_freedom = max(seen - int((sizes > 0).sum()), 1)
     covariance = (moments[hidden] - between_classes) / degrees_of_freedom
     precision = torch.linalg.inv(_shrink(covariance, seen))
 
-    weights, sums = _class_sums(points, folds, targets, count)
-    weights += _EMPTY_CLASS
-    means = sums / weights[:, :, None]
+    def of_other_folds(by_cell: torch.Tensor) -> torch.Tensor:
+        return _of_other_folds(by_cell.unflatten(0, (FOLDS, count)), judged)
+
+    cells = folds * count + targets.classes
+    weights = of_other_folds(sum_by(cells, targets.weights, FOLDS * count)) + _EMPTY_CLASS
+    means = of_other_folds(_weighted_sums(points, cells, targets.weights, FOLDS * count)).div_(weights[:, :, None])
     weight = means @ precision
 
     # The mean of n samples is off by chance, which adds trace(precision x covariance) / n to every squared distance
     # from it. Without this correction a small class loses its samples to the large ones, and then vanishes.
-    squares = sum_by(folds * count + targets.classes, targets.weights.square(), FOLDS * count).view(FOLDS, count)
-    by_chance = (precision * covariance).sum() * _of_other_folds(squares) / weights.square()
-    return Heads(weight, (by_chance - (weight * means).sum(2)) / 2)
+    squares = of_other_folds(sum_by(cells, targets.weights.square(), FOLDS * count))
+    by_chance = (precision * covariance).sum() * squares / weights.square()
+    return Heads(weight, (by_chance - means.mul_(weight).sum(2)) / 2)
 
 
-def _class_sums(
-    points: torch.Tensor, folds: torch.Tensor, targets: Targets, count: int
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """Return the weights (fold, class) and the weighted points (fold, class, axis), added up over the other folds."""
-    cells = folds * count + targets.classes
-    weights = sum_by(cells, targets.weights, FOLDS * count).view(FOLDS, count)
-    sums = sum_by(cells, points * targets.weights[:, None], FOLDS * count).view(FOLDS, count, -1)
-    return _of_other_folds(weights), _of_other_folds(sums)
+def _weighted_sums(points: torch.Tensor, cells: torch.Tensor, weights: torch.Tensor, count: int) -> torch.Tensor:
+    """Return the weighted points added up by cell. An embedding bag does that without a copy of the points."""
+    ordered, order = cells.sort(stable=True)
+    starts = torch.searchsorted(ordered, torch.arange(count, device=cells.device))
+    return embedding_bag(order, points, starts, mode="sum", per_sample_weights=weights[order])
 
 
-def _of_other_folds(by_fold: torch.Tensor) -> torch.Tensor:
+def _of_other_folds(by_fold: torch.Tensor, judged: Sequence[int]) -> torch.Tensor:
     """Add up the others. Taking a fold from the total would leave rounding errors where the others have nothing."""
     others = 1 - torch.eye(FOLDS, device=by_fold.device)
-    return torch.tensordot(others, by_fold, dims=1)
+    return torch.tensordot(others[list(judged)], by_fold, dims=1)
 
 
 def _shrink(covariance: torch.Tensor, samples: int) -> torch.Tensor:

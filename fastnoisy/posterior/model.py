@@ -8,9 +8,12 @@ from dataclasses import dataclass
 
 import torch
 
-from fastnoisy.posterior.beliefs import Beliefs, sum_by
+from fastnoisy.models.confusion import Confusion
+from fastnoisy.models.sums import sum_by
+from fastnoisy.posterior.beliefs import Beliefs
 from fastnoisy.posterior.calibration import Calibration, Scaling
 from fastnoisy.posterior.confusion import Labeller
+from fastnoisy.posterior.districts import DISTRICTS
 from fastnoisy.posterior.evidence import Evidence, Experts, Placed
 from fastnoisy.posterior.folds import Samples
 from fastnoisy.posterior.neighbours import Voters, choose_voters
@@ -19,8 +22,8 @@ from fastnoisy.posterior.space import Space, fit_space
 from fastnoisy.posterior.trust import fit_trust
 from fastnoisy.shards.format import ABSENT
 
-MAX_CLASSES = 10_000
-"""T is dense: 400 MB at this size."""
+_DISTRICTS_FROM = 100_000
+"""Fitted samples. So many are a sample of large data, where the search for neighbours would be most of the work."""
 _FEWEST_TO_JUDGE = 3
 """With fewer samples in a class, the head that judges one of them has seen one other at most."""
 _RARE_LABEL_SHARE = 0.9
@@ -40,12 +43,15 @@ class BayesRule:
     @classmethod
     def of(cls, calibration: Calibration, samples: Samples, coupling: float) -> "BayesRule":
         labels = samples.best()
-        sizes = sum_by(labels.clamp(min=0), (labels != ABSENT).float(), len(calibration.labeller.confusion))
+        sizes = sum_by(labels.clamp(min=0), (labels != ABSENT).float(), calibration.labeller.confusion.classes)
         trust = fit_trust(calibration, samples, coupling)
         return cls(calibration.scaling, calibration.labeller, trust, sizes < _FEWEST_TO_JUDGE)
 
     def posterior(self, evidence: Evidence, samples: Samples) -> Beliefs:
-        beliefs = self.labeller.posterior(self.scaling.logits(evidence), samples.given, self.trust)
+        return self.from_logits(self.scaling.logits(evidence), samples)
+
+    def from_logits(self, logits: Beliefs, samples: Samples) -> Beliefs:
+        beliefs = self.labeller.posterior(logits, samples.given, self.trust)
         beliefs = self._keep_rare_labels(beliefs, samples.given)
         return beliefs.settled(samples.known(len(self.is_rare))).without_junk()
 
@@ -63,9 +69,11 @@ class _Model:
     rule: BayesRule
     shares: list[float]
     """Each view's say. They sum to 1."""
+    fitted: Beliefs
+    """The posterior of the samples that it was fitted on. Asking `posterior` for it would repeat the searches."""
 
     @property
-    def confusion(self) -> torch.Tensor:
+    def confusion(self) -> Confusion:
         """T[true, given]."""
         return self.rule.labeller.confusion
 
@@ -74,8 +82,11 @@ class _Model:
         return self.rule.trust
 
     def tensors(self) -> list[torch.Tensor]:
-        """Return the calibrated parameters, which ranks that each made the same fit may average in place."""
-        return [*self.rule.scaling, self.confusion, self.trust]
+        """Return the calibrated parameters, which ranks that each made the same fit may average in place.
+
+        T is not among them, since the ranks may list different cells.
+        """
+        return [*self.rule.scaling, self.trust]
 
     def _posterior(self, views: Sequence[Samples]) -> Beliefs:
         placed = []
@@ -105,14 +116,16 @@ def fit_label_model(samples: Samples, classes: int) -> LabelModel:
 def fit_pooled(views: Sequence[Samples], classes: int) -> PooledModel:
     """Fit one model on several sets of features of the same samples. Each counts as far as it predicts the labels."""
     samples = views[0]
+    by_district = len(samples.folds) >= _DISTRICTS_FROM and classes <= DISTRICTS
     spaces = []
     voters = []
     placed = []
     for view in views:
         spaces.append(fit_space(view.features))
         points = spaces[-1].points(view.features)
-        voters.append(choose_voters(spaces[-1], points, samples.folds))
+        voters.append(choose_voters(spaces[-1], points, samples.folds, by_district=by_district))
         placed.append(Placed(points, voters[-1].nearest(points, samples.folds)))
     last = self_train(placed, samples, classes)
     rule = BayesRule.of(last.calibration, samples, last.coupling)
-    return PooledModel(spaces, voters, last.experts, rule, last.shares.tolist())
+    fitted = rule.from_logits(last.calibration.logits, samples)
+    return PooledModel(spaces, voters, last.experts, rule, last.shares.tolist(), fitted)

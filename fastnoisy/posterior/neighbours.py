@@ -5,8 +5,10 @@ from typing import NamedTuple
 import torch
 from torch.nn.functional import normalize
 
-from fastnoisy.posterior.beliefs import sum_by
+from fastnoisy.models.sums import sum_by
+from fastnoisy.posterior.districts import Districts, draw_districts
 from fastnoisy.posterior.folds import FOLDS
+from fastnoisy.posterior.largest import largest
 from fastnoisy.posterior.space import Space, spread_evenly
 from fastnoisy.posterior.targets import Targets
 
@@ -22,8 +24,8 @@ _LEAST_VARIANCE = 1e-6
 """So that an axis with nothing on it is not blown up."""
 _SHARPNESS = 10.0
 """A neighbour whose cosine is greater by 0.1 counts e times as much."""
-_ROWS_AT_A_TIME = 2000
-"""Their cosines with the voters take 80 MB."""
+_ROWS_AT_A_TIME = 800
+"""Their cosines with the voters take under 32 MiB, from which glibc asks the system for fresh pages each time."""
 
 
 class Neighbours(NamedTuple):
@@ -35,17 +37,21 @@ class Neighbours(NamedTuple):
     """A sample's sum to 1, or to 0 if no other fold has a sample."""
 
     def of(self, chosen: torch.Tensor) -> "Neighbours":
-        return Neighbours(self.rows[chosen], self.weights[chosen])
+        return Neighbours(self.rows.index_select(0, chosen), self.weights.index_select(0, chosen))
 
     def mean(self, values: torch.Tensor) -> torch.Tensor:
         return (values[self.rows] * self.weights).sum(1)
 
-    def votes(self, targets: Targets, count: int) -> torch.Tensor:
-        """Return each class's share of the neighbours' targets, as (sample, class)."""
+    def votes(self, targets: Targets, candidates: torch.Tensor, count: int) -> torch.Tensor:
+        """Return each candidate's share of the neighbours' targets. There are `count` classes."""
+        weights = normalize(self.weights * targets.weights.take(self.rows), p=1)
+        classes = targets.classes.take(self.rows)
+        if count > candidates.shape[1] * _NEIGHBOURS:  # comparing each pair is then less work than a tally of all
+            is_for = classes.int()[:, :, None] == candidates.int()[:, None]
+            return (weights[:, None] @ is_for.to(weights))[:, 0]
         samples = len(self.rows)
-        weights = normalize(self.weights * targets.weights[self.rows], p=1)
-        cells = count * torch.arange(samples, device=weights.device)[:, None] + targets.classes[self.rows]
-        return sum_by(cells.flatten(), weights.flatten(), samples * count).view(samples, count)
+        cells = count * torch.arange(samples, device=weights.device)[:, None] + classes
+        return sum_by(cells.flatten(), weights.flatten(), samples * count).view(samples, count).gather(1, candidates)
 
 
 class Voters(NamedTuple):
@@ -55,26 +61,36 @@ class Voters(NamedTuple):
     folds: torch.Tensor
     directions: torch.Tensor
     scale: torch.Tensor
+    districts: Districts | None
+    """Without them, each sample is compared with every voter of the other folds."""
 
     def nearest(self, points: torch.Tensor, folds: torch.Tensor) -> Neighbours:
-        directions = _directions(points, self.scale)
         found = Neighbours(folds.new_zeros(len(points), _NEIGHBOURS), points.new_zeros(len(points), _NEIGHBOURS))
-        for fold in range(FOLDS):
-            is_other = self.folds != fold
-            voters = self.directions[is_other]
+        directions = _directions(points, self.scale)
+        for samples, voters in self._searches(directions, folds):
             count = min(_NEIGHBOURS, len(voters))
-            for rows in (folds == fold).nonzero()[:, 0].split(_ROWS_AT_A_TIME):
-                cosines, places = (directions[rows] @ voters.T).topk(count)
-                found.rows[rows, :count] = self.rows[is_other][places]
+            theirs = self.directions.index_select(0, voters)
+            for rows in samples.split(_ROWS_AT_A_TIME):
+                cosines, places = largest(directions.index_select(0, rows) @ theirs.T, count)
+                found.rows[rows, :count] = self.rows[voters].take(places)
                 found.weights[rows, :count] = (_SHARPNESS * cosines).softmax(1)
         return found
 
+    def _searches(self, directions: torch.Tensor, folds: torch.Tensor) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        """Return sets of samples, each with the voters that it is compared with."""
+        if self.districts is not None:
+            return self.districts.searches(directions, folds)
+        return [((folds == fold).nonzero()[:, 0], (self.folds != fold).nonzero()[:, 0]) for fold in range(FOLDS)]
 
-def choose_voters(space: Space, points: torch.Tensor, folds: torch.Tensor) -> Voters:
+
+def choose_voters(space: Space, points: torch.Tensor, folds: torch.Tensor, *, by_district: bool = False) -> Voters:
     rows = spread_evenly(len(points), _MOST_VOTERS, points.device)
     scale = space.variances[:_AXES].clamp(min=_LEAST_VARIANCE) ** -_WHITENING
-    return Voters(rows, folds[rows], _directions(points[rows], scale), scale)
+    directions = _directions(points[rows], scale)
+    districts = draw_districts(directions, folds[rows]) if by_district else None
+    return Voters(rows, folds[rows], directions, scale, districts)
 
 
 def _directions(points: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
-    return normalize(points[:, :_AXES] * scale)
+    directions = points[:, :_AXES] * scale
+    return normalize(directions, out=directions)

@@ -17,10 +17,11 @@ from fastnoisy.posterior.heads import Heads, fit_heads, second_moments
 from fastnoisy.posterior.targets import Targets, next_targets
 from fastnoisy.posterior.trust import measure_coupling
 
+_SHORTLIST_ABOVE = 1024
+"""With more classes, only the first round searches them all. Later rounds score the candidates that it has found."""
+
 
 class Round(NamedTuple):
-    chains: list[list[Heads]]
-    """For each hidden fold, the heads of each view."""
     experts: Experts
     """They judge each fold by the chain that it is hidden from."""
     calibration: Calibration
@@ -35,34 +36,42 @@ class Rounds:
         self.samples = samples
         self.classes = classes
         self.moments = [second_moments(view.points, samples.folds) for view in views]
+        self.shortlist: torch.Tensor | None = None
 
-    def fit(self, targets: list[Targets], previous: Round | None = None) -> Round:
+    def first(self, targets: Targets) -> Round:
+        """Fit and calibrate the experts on targets that all chains start from."""
+        equal_shares = self.moments[0].new_full((len(self.views),), 1 / len(self.views))
+        first = self.calibrated(self._experts([targets] * FOLDS, equal_shares), 0, BOLD)
+        if len(self.views) > 1:  # once more, since a poor view's equal say has misled that fit
+            first = self.calibrated(first.experts._replace(shares=first.shares), 0, BOLD)
+        if self.classes > _SHORTLIST_ABOVE:
+            self.shortlist = first.calibration.logits.classes
+        return first
+
+    def fit(self, targets: list[Targets], previous: Round) -> Round:
         """Fit and calibrate the experts on each chain's targets."""
-        folds = self.samples.folds
-        targets = [own.only(folds != hidden) for hidden, own in enumerate(targets)]
-        chains = [
-            [
-                fit_heads(view.points, folds, hidden, moments, targets[hidden], self.classes + 1)
-                for view, moments in zip(self.views, self.moments, strict=True)
-            ]
-            for hidden in range(FOLDS)
-        ]
-        heads = [_heads_of_hidden_folds(of_view) for of_view in zip(*chains, strict=True)]
-        if previous is None:
-            equal_shares = self.moments[0].new_full((len(self.views),), 1 / len(self.views))
-            first = self.calibrated(chains, Experts(heads, targets, equal_shares), 0, BOLD)
-            if len(self.views) == 1:
-                return first
-            previous = first._replace(coupling=0)  # once more, since a poor view's equal say has misled this fit
-        return self.calibrated(chains, Experts(heads, targets, previous.shares), previous.coupling, BOLD)
+        return self.calibrated(self._experts(targets, previous.shares), previous.coupling, BOLD)
 
-    def calibrated(self, chains: list[list[Heads]], experts: Experts, coupling: float, start: Start) -> Round:
-        evidence = experts.evidence(self.views, self.samples)
+    def _experts(self, targets: list[Targets], shares: torch.Tensor) -> Experts:
+        targets = [own.only(self.samples.folds != hidden) for hidden, own in enumerate(targets)]
+        chains = [self._heads(own, hidden, [hidden]) for hidden, own in enumerate(targets)]
+        heads = [Heads(*map(torch.cat, zip(*of_view, strict=True))) for of_view in zip(*chains, strict=True)]
+        return Experts(heads, targets, shares)
+
+    def _heads(self, targets: Targets, hidden: int, judged: Sequence[int]) -> list[Heads]:
+        """Return a chain's heads in each view. They are not kept: all chains' take 840 MB at 21,841 classes."""
+        return [
+            fit_heads(view.points, self.samples.folds, hidden, moments, targets, self.classes + 1, judged)
+            for view, moments in zip(self.views, self.moments, strict=True)
+        ]
+
+    def calibrated(self, experts: Experts, coupling: float, start: Start) -> Round:
+        evidence = experts.evidence(self.views, self.samples, self.shortlist)
         sizes = torch.stack([targets.sizes(self.classes + 1) for targets in experts.targets]).sum(0)
         first_say = experts.shares.repeat_interleave(EXPERTS_OF_A_VIEW) / EXPERTS_OF_A_VIEW
         calibration = calibrate(evidence, self.samples, sizes > 0, coupling, start, first_say)
         shares = _shares(calibration, evidence, len(self.views))
-        return Round(chains, experts, calibration, shares, measure_coupling(calibration, self.samples))
+        return Round(experts, calibration, shares, measure_coupling(calibration, self.samples))
 
     def next_targets(self, last: Round) -> list[Targets]:
         """Return each chain's targets for the next round, from its own experts.
@@ -81,18 +90,12 @@ class Rounds:
         confusion = estimate_confusion(counted, counted, given, self.classes, coupling=0)
         labeller = last.calibration.labeller._replace(confusion=confusion)
 
-        chains = []
-        for heads, targets in zip(last.chains, last.experts.targets, strict=True):
-            evidence = Experts(heads, [targets] * FOLDS, last.shares).evidence(self.views, self.samples)
-            posterior = labeller.posterior(scaling.logits(evidence), given).settled(known)
-            chains.append(next_targets(posterior, self.samples, self.classes))
-        return chains
+        def of_chain(hidden: int, targets: Targets) -> Targets:
+            experts = Experts(self._heads(targets, hidden, range(FOLDS)), [targets] * FOLDS, last.shares)
+            logits = scaling.logits(experts.evidence(self.views, self.samples, self.shortlist))
+            return next_targets(labeller.posterior(logits, given).settled(known), self.samples, self.classes)
 
-
-def _heads_of_hidden_folds(chains: Sequence[Heads]) -> Heads:
-    weights = [heads.weight[hidden] for hidden, heads in enumerate(chains)]
-    biases = [heads.bias[hidden] for hidden, heads in enumerate(chains)]
-    return Heads(torch.stack(weights), torch.stack(biases))
+        return [of_chain(hidden, targets) for hidden, targets in enumerate(last.experts.targets)]
 
 
 def _shares(calibration: Calibration, evidence: Evidence, views: int) -> torch.Tensor:

@@ -6,7 +6,7 @@ import torch
 
 from fastnoisy.posterior.calibration import CAUTIOUS, Calibration, explained
 from fastnoisy.posterior.evidence import Placed
-from fastnoisy.posterior.folds import FOLDS, Samples
+from fastnoisy.posterior.folds import Samples
 from fastnoisy.posterior.junk import suspect_junk, with_junk
 from fastnoisy.posterior.rounds import Round, Rounds
 from fastnoisy.posterior.targets import first_targets
@@ -28,15 +28,20 @@ _FEWEST_SUSPECTS = 30
 def self_train(views: Sequence[Placed], samples: Samples, classes: int) -> Round:
     """Try three models in turn: the labels are nearly all right; they are noisy; and some images are junk as well."""
     rounds = Rounds(views, samples, classes)
-    first = rounds.fit([first_targets(samples, classes)] * FOLDS)
-    trained, last_tried = _improve(rounds, first)
-    cautious = rounds.calibrated(first.chains, first.experts, last_tried.coupling, CAUTIOUS)
-    if not is_informative(cautious.calibration, samples):
-        return cautious._replace(coupling=0)
-    is_noisy = trained is not first and _advantage(trained, cautious, samples) > _CLEARLY
-    best = trained if is_noisy else cautious._replace(coupling=last_tried.coupling)
+    plain, is_worth_more = _without_junk(rounds)
+    return _try_junk(rounds, plain) if is_worth_more else plain
 
-    return _try_junk(rounds, best)
+
+def _without_junk(rounds: Rounds) -> tuple[Round, bool]:
+    """Return the better of the first two models, and whether the images say anything about the labels."""
+    samples = rounds.samples
+    first = rounds.first(first_targets(samples, rounds.classes))
+    trained, coupling = _improve(rounds, first)
+    cautious = rounds.calibrated(first.experts, coupling, CAUTIOUS)
+    if not is_informative(cautious.calibration, samples):
+        return cautious._replace(coupling=0), False
+    is_noisy = trained is not first and _advantage(trained, cautious, samples) > _CLEARLY
+    return trained if is_noisy else cautious._replace(coupling=coupling), True
 
 
 def _try_junk(rounds: Rounds, plain: Round) -> Round:
@@ -57,14 +62,14 @@ def _affordable(rounds: Rounds, wanted: int) -> int:
     return max(1, min(wanted, int(_MOST_LOGITS / (len(rounds.samples.given) * rounds.classes))))
 
 
-def _improve(rounds: Rounds, kept: Round) -> tuple[Round, Round]:
-    """Run rounds until one is clearly worse than the one before. Return the last good one, and the last of all."""
+def _improve(rounds: Rounds, kept: Round) -> tuple[Round, float]:
+    """Run rounds until one is clearly worse than the one before. Return the last good one, and the latest coupling."""
     for _ in range(_affordable(rounds, _MOST_ROUNDS)):
         tried = rounds.fit(rounds.next_targets(kept), kept)
         if _advantage(tried, kept, rounds.samples) < -_CLEARLY:
             break
         kept = tried
-    return kept, tried
+    return kept, tried.coupling
 
 
 def is_informative(calibration: Calibration, samples: Samples) -> bool:

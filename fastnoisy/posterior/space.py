@@ -9,6 +9,8 @@ _WIDEST = 512
 """Axes that are kept. Later ones carry little, and the cost of a head grows with the square of their number."""
 _MOST_SAMPLES = 10_000
 """Enough to find the axes."""
+_ROWS_AT_A_TIME = 2048
+"""So that features in half precision are never converted whole."""
 
 
 class Space(NamedTuple):
@@ -18,8 +20,10 @@ class Space(NamedTuple):
     variances: torch.Tensor
 
     def points(self, features: torch.Tensor) -> torch.Tensor:
-        blocks = features.split(_MOST_SAMPLES)  # so that wide features in half precision are never converted whole
-        return torch.cat([normalize(block.float() - self.centre) @ self.axes for block in blocks])
+        points = self.axes.new_empty(len(features), self.axes.shape[1])
+        for block, out in zip(features.split(_ROWS_AT_A_TIME), points.split(_ROWS_AT_A_TIME), strict=True):
+            torch.mm(normalize(block.float() - self.centre), self.axes, out=out)
+        return points
 
 
 def spread_evenly(count: int, most: int, device: torch.device) -> torch.Tensor:

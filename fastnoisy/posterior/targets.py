@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import torch
 
-from fastnoisy.posterior.beliefs import Beliefs, sum_by
+from fastnoisy.models.sums import sum_by
+from fastnoisy.posterior.beliefs import Beliefs
 from fastnoisy.posterior.folds import Samples
 from fastnoisy.shards.format import ABSENT
 

@@ -4,8 +4,12 @@ A trust of 1 is right for a labeller who errs whatever the image shows. People, 
 that the head finds hard too, and in the same direction. There a label is weaker evidence than T says.
 """
 
+from typing import NamedTuple
+
 import torch
 
+from fastnoisy.models.confusion import Confusion
+from fastnoisy.models.sums import sum_by
 from fastnoisy.posterior.calibration import Calibration
 from fastnoisy.posterior.confusion import mistakes
 from fastnoisy.posterior.folds import Samples
@@ -51,8 +55,9 @@ def fit_trust(calibration: Calibration, samples: Samples, coupling: float) -> to
 def _label_evidence(calibration: Calibration, samples: Samples) -> torch.Tensor:
     """Return how strongly a wrong label usually speaks for itself against the true class, in nats."""
     confusion = calibration.labeller.confusion
-    wrong = mistakes(calibration.posterior, samples.given, len(confusion))
-    return (wrong * (confusion.diagonal() / confusion).log()).sum() / wrong.sum().clamp(min=1e-9)
+    wrong = mistakes(calibration.posterior, samples.given, confusion.classes)
+    ratios = confusion.diagonal[wrong.given] / confusion.at(wrong.true, wrong.given)
+    return (wrong.excess * ratios.log()).sum() / wrong.excess.sum().clamp(min=1e-9)
 
 
 def measure_coupling(calibration: Calibration, samples: Samples) -> float:
@@ -61,16 +66,17 @@ def measure_coupling(calibration: Calibration, samples: Samples) -> float:
     It rises with the correlation between the pairs of classes that each confuses, and with the share of the labeller's
     pattern that is more than chance. Chance gives counts a variance equal to their mean.
     """
-    classes = len(calibration.labeller.confusion)
+    classes = calibration.labeller.confusion.classes
     from_image = calibration.logits.softmax()
     in_classes = from_image.without_junk()
     wrong = mistakes(calibration.posterior, samples.given, classes)
-    wrong_count = wrong.sum()
-    by_labeller = _pattern(wrong)
-    by_experts = _pattern(mistakes(from_image, in_classes.likeliest(), classes))
+    by_labeller = _Pattern.of(wrong)
+    by_experts = _Pattern.of(mistakes(from_image, in_classes.likeliest(), classes))
 
-    correlation = torch.cosine_similarity(by_labeller, by_experts, dim=0)
-    beyond_chance = 1 - wrong_count / by_labeller.square().sum().clamp(min=1e-9)
+    labeller_square = by_labeller.dot(by_labeller).clamp(min=1e-9)
+    experts_square = by_experts.dot(by_experts).clamp(min=1e-9)
+    correlation = by_labeller.dot(by_experts) / (labeller_square * experts_square).sqrt()
+    beyond_chance = 1 - wrong.excess.sum() / labeller_square
     confidence = in_classes.values.amax(1).sum() / in_classes.values.sum().clamp(min=1e-9)
     anchors = (samples.is_anchor() & (samples.given != ABSENT)).sum() / classes
     coupling = _ramp(correlation, *_CORRELATIONS) * _ramp(beyond_chance, *_BEYOND_CHANCE)
@@ -78,11 +84,34 @@ def measure_coupling(calibration: Calibration, samples: Samples) -> float:
     return float(coupling / (1 + anchors / _ANCHORS_TO_HALVE))
 
 
-def _pattern(counts: torch.Tensor) -> torch.Tensor:
-    """Return the counts of mistakes, flat, less what the totals of their rows and columns alone would give."""
-    expected = torch.outer(counts.sum(1), counts.sum(0)).fill_diagonal_(0)
-    expected *= counts.sum() / expected.sum().clamp(min=1e-9)
-    return (counts - expected).flatten()
+class _Pattern(NamedTuple):
+    """The counts of mistakes, less what the totals of their rows and columns alone would give.
+
+    That is the outer product of `rows` and `columns` without its diagonal, which is too large to be written out.
+    """
+
+    counts: Confusion
+    rows: torch.Tensor
+    columns: torch.Tensor
+
+    @classmethod
+    def of(cls, counts: Confusion) -> "_Pattern":
+        values = counts.excess.double()  # the terms of `dot` nearly cancel
+        rows = sum_by(counts.true, values, counts.classes)
+        columns = sum_by(counts.given, values, counts.classes)
+        off_diagonal = rows.sum() * columns.sum() - rows @ columns
+        return cls(counts, rows * values.sum() / off_diagonal.clamp(min=1e-9), columns)
+
+    def dot(self, other: "_Pattern") -> torch.Tensor:
+        """Return the sum of the products of the two patterns' entries."""
+        both_counted = self.counts.excess.double() @ other.counts.excess_at(self.counts.cells).double()
+        rows = self.rows * other.rows
+        columns = self.columns * other.columns
+        both_expected = rows.sum() * columns.sum() - rows @ columns
+        return both_counted - self._dot_expected(other) - other._dot_expected(self) + both_expected
+
+    def _dot_expected(self, other: "_Pattern") -> torch.Tensor:
+        return (self.counts.excess * other.rows[self.counts.true] * other.columns[self.counts.given]).sum()
 
 
 def _ramp(value: torch.Tensor, start: float, full: float) -> torch.Tensor:

@@ -36,16 +36,21 @@ def test_forward():
     method = build("forward", GIVEN, NONE)
     assert [stage.epochs for stage in method.stages()] == [3, 7]
     assert_same_loss(method, lambda p: F.nll_loss(p.log(), GIVEN))
-    confusion = method.confusion.copy_(torch.rand(4, 4).softmax(1))
+    confusion = torch.rand(4, 4).softmax(1)
+    method.state.load_state_dict({"confusion": confusion})  # as format version 2 saved it
     assert_same_loss(method, lambda p: F.nll_loss((p @ confusion).log(), GIVEN))
     counted = build("forward", GIVEN.repeat(50), TRUE.repeat(50))
     assert counted.stages()[0].epochs == 0
-    assert counted.confusion[3].tolist() == pytest.approx([0, 0, 0.5, 0.5], abs=0.01)
+    assert counted.labeller.evidence[:, 3].exp().tolist() == pytest.approx([0, 0, 0.5, 0.5], abs=0.01)
 
 
-def test_forward_takes_each_row_at_the_97th_percentile():
-    p = torch.randn(1000, 10).softmax(1)
-    assert torch.equal(anchor_confusion(p, torch.arange(1000) % 10), p[p.argsort(0)[969]])
+@pytest.mark.parametrize("most_logits", [50_000_000, 400])
+def test_forward_takes_each_row_at_the_97th_percentile(monkeypatch, most_logits):
+    monkeypatch.setattr("fastnoisy.methods.forward._MOST_LOGITS", most_logits)
+    logits = torch.randn(1000, 10)
+    p = logits.softmax(1)
+    confusion = anchor_confusion(lambda ids: logits[ids], np.arange(1000), torch.full((10,), 100))
+    torch.testing.assert_close(confusion.dense(), p[p.argsort(0)[969]])
 
 
 @pytest.mark.parametrize(("rate", "kept"), [(0, 10), (0.3, 7), (1, 1)])
@@ -112,7 +117,9 @@ def test_d2l_turns_once_and_rolls_back(monkeypatch):
 
 def test_xiao_follows_the_gradient_of_the_labels_likelihood():
     method = build("xiao", GIVEN, torch.cat([TRUE[:5], NONE[5:]]))
-    channels = torch.stack([torch.eye(4), (1 - torch.eye(4)) / 3, method.confusing])  # [type, true, given]
+    channels = torch.stack(
+        [torch.eye(4), (1 - torch.eye(4)) / 3, method.confusing.evidence.exp().T]
+    )  # [type, true, given]
     outputs, batch = (torch.randn(10, 4, requires_grad=True), torch.randn(10, 3, requires_grad=True)), batch_of(10)
     p, types = (logits.softmax(1) for logits in outputs)
     possible = torch.cat([F.one_hot(TRUE[:5], 4), torch.ones(5, 4)])

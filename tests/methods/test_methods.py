@@ -12,7 +12,6 @@ from torch.nn import functional as F
 
 from fastnoisy.methods import METHODS
 from fastnoisy.methods.confusion import estimate_confusion
-from fastnoisy.randomness import draw_from_rows
 from fastnoisy.shards.labels import Labels
 
 KERNELS = pytest.mark.parametrize("kernels", ["torch", *([] if torch.cuda.is_available() else ["triton"])])
@@ -136,9 +135,10 @@ def test_the_final_expert_is_fitted_on_samples_that_the_amateur_never_sees():
 def test_missing_given_labels_are_drawn_from_the_confusion_matrix():
     true = np.arange(3000) % 3
     confusion = estimate_confusion(Labels(np.where(np.arange(3000) % 12 == 0, 2, true), true), 3)
-    assert confusion == pytest.approx(np.array([[0.75, 0, 0.25], [0, 1, 0], [0, 0, 1]]), abs=0.002)
-    drawn = draw_from_rows(confusion, true, np.arange(3000), "key")
-    assert estimate_confusion(Labels(drawn, true), 3) == pytest.approx(confusion, abs=0.04)
+    assert confusion.dense().numpy() == pytest.approx(np.array([[0.75, 0, 0.25], [0, 1, 0], [0, 0, 1]]), abs=0.002)
+    drawn = confusion.draw(torch.tensor(true), torch.rand(3000))
+    again = estimate_confusion(Labels(drawn.numpy(), true), 3)
+    torch.testing.assert_close(again.dense(), confusion.dense(), atol=0.05, rtol=0)
 
 
 def test_dat_beta_follows_the_noise_and_rises_with_memorisation():

@@ -106,9 +106,9 @@ def test_a_chain_never_learns_from_its_hidden_fold():
     points = space.points(samples.features)
     placed = [Placed(points, choose_voters(space, points, samples.folds).nearest(points, samples.folds))]
     changed = samples._replace(given=torch.where(samples.folds == 0, 0, samples.given))
-    one, other = (Rounds(placed, own, 4).fit([first_targets(own, 4)] * folds.FOLDS) for own in (samples, changed))
-    assert torch.equal(one.chains[0][0].weight, other.chains[0][0].weight)
-    assert not torch.equal(one.chains[1][0].weight, other.chains[1][0].weight)
+    one, other = (Rounds(placed, own, 4).first(first_targets(own, 4)).experts.heads[0] for own in (samples, changed))
+    assert torch.equal(one.weight[0], other.weight[0])
+    assert not torch.equal(one.weight[1], other.weight[1])
 
 
 def test_a_large_group_is_fitted_whole_and_labels_come_before_unlabelled_samples(monkeypatch):

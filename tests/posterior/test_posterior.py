@@ -9,6 +9,7 @@ from sklearn.metrics import average_precision_score, f1_score
 
 from fastnoisy.auditing.near_duplicates import find_near_duplicates
 from fastnoisy.auditing.ranking import rank_labels
+from fastnoisy.auditing.sketches import sketch_samples
 from fastnoisy.posterior import folds
 from fastnoisy.shards.labels import Labels
 
@@ -112,7 +113,8 @@ def test_any_small_input_gives_probabilities(labels, scale):
 def test_near_duplicates_are_found_among_many():
     features = torch.randn(20_000, 200)
     features[-200:] = features[:200] + 0.1 * torch.randn(200, 200)
-    pairs, similarity = find_near_duplicates(lambda ids: [(ids, features)], np.arange(20_000))
+    ids = np.arange(20_000)
+    pairs, similarity = find_near_duplicates(sketch_samples(lambda ids: [(ids, features[ids])], ids, 20_000), ids)
     assert (pairs[:, 1] - pairs[:, 0] == 19_800).all()
     assert (len(pairs) >= 195, similarity.min() > 0.97) == (True, True)
 
