@@ -1,8 +1,16 @@
-"""A million small images, and an index of ten million. It prints JSON, and needs 10 GB in SCRATCH.
+"""A million small images, and indexes of up to a hundred million. It prints JSON, and needs 10 GB in SCRATCH.
 
-    python -m benchmarks.scale SCRATCH [--only PART...]
+    python -m benchmarks.scale SCRATCH [--only PART...] [--rows N...] [--cases CASE...]
 
-The parts build on each other's files: shard, then train, resume and relabel. index stands alone.
+The parts build on each other's files: shard, then train, resume and relabel. index and checkpoint stand alone, and run
+at each of --rows. They need up to 7 GB in TMPDIR as well.
+
+index runs `train` as far as its first batch of 256, with no shared array built yet. Its figures, over all ranks:
+
+    private_peak_above_imports   the peak of anonymous memory, less what torch and fastnoisy's imports took
+    mapped_pss                   the pages of shared arrays that have been touched, each counted once
+    memory                       their sum
+    mapped_files                 all of the shared arrays, which an epoch brings into the page cache once for each node
 """
 
 import argparse
@@ -10,29 +18,39 @@ import json
 import os
 import shutil
 import time
+from collections.abc import Callable
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
 import torch
 from PIL import Image
 
-from benchmarks.common import CLASSES, epoch_lines, machine, watch
+from benchmarks.common import CLASSES, epoch_lines, machine, run_module, watch
+from benchmarks.large_index import CLASSES as MANY_CLASSES
+from benchmarks.large_index import write_index
 from fastnoisy.distributed.world import World
 from fastnoisy.loading.batches import Batch, Stream
 from fastnoisy.loading.order import training_plans
 from fastnoisy.methods import Stage
+from fastnoisy.methods.auto import Auto
 from fastnoisy.methods.base import Services, Tensors
 from fastnoisy.methods.dat import Dat
 from fastnoisy.settings import Settings
 from fastnoisy.shards.dataset import Dataset
-from fastnoisy.shards.format import FORMAT, FORMAT_VERSION, INDEX, INDEX_SCHEMA, MANIFEST
-from fastnoisy.storage.files import file_entry, write_json
+from fastnoisy.shards.format import ABSENT, MANIFEST
+from fastnoisy.shards.labels import Labels
+from fastnoisy.training.building import build_method
+from fastnoisy.training.engines.plain import TorchEngine
+from fastnoisy.training.run_folder import RunFolder
+from fastnoisy.training.run_state import RunState
+from fastnoisy.training.saving import Saver
 from fastnoisy.training.splits import choose_splits
 
 MILLION, HELD_OUT = 1_000_000, 5000
+PARTS = ["shard", "train", "resume", "relabel", "index", "checkpoint"]
+TWO_RANKS = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
 
 
 def write_source(folder: Path) -> None:
@@ -82,12 +100,11 @@ class CountingDat(Dat):
 
 def train(scratch: Path) -> dict[str, Any]:
     shutil.rmtree(run := scratch / "run", ignore_errors=True)
-    launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
     flags = (
         "--recipe demo --image-size 8 --epochs 1 --batch-size 1024 --clean-ratio 0.125 --engine deepspeed --loader dali"
     )
     done = watch(
-        *launcher,
+        *TWO_RANKS,
         "-m",
         "fastnoisy",
         "train",
@@ -132,66 +149,79 @@ def relabel(scratch: Path) -> dict[str, Any]:
     return results
 
 
-def write_index(folder: Path, rows: int = 10 * MILLION) -> None:
-    """The shards are empty files: opening a data set reads only their sizes."""
-    folder.mkdir(parents=True, exist_ok=True)
-    rng, ids = np.random.default_rng(0), np.arange(rows)
-    columns = {
-        name: rng.integers(top, size=rows) + 200 for name, top in (("length", 90_000), ("width", 900), ("height", 900))
-    }
-    columns |= {
-        "id": ids,
-        "shard": ids // 1000,
-        "offset": rng.integers(10**8, size=rows),
-        "digest": rng.integers(2**62, size=rows),
-    }
-    columns |= {
-        "key": pa.array(rng.integers(2**62, size=rows)).cast(pa.large_string()),
-        "split": (ids >= rows - HELD_OUT).astype(np.int8),
-    }
-    columns |= {"given": rng.integers(1000, size=rows), "verified": pa.nulls(rows), "oracle": pa.nulls(rows)}
-    columns |= {"group": columns["digest"], "fingerprint": pa.nulls(rows, INDEX_SCHEMA.field("fingerprint").type)}
-    pq.write_table(pa.table(columns, INDEX_SCHEMA), folder / INDEX)
-    shards = [folder / f"train-{number:06d}.tar" for number in range(rows // 1000)]
-    listed = [file_entry(path.name, path) for path in shards if path.touch() is None]
-    manifest = {"format": FORMAT, "format_version": FORMAT_VERSION, "classes": list(map(str, range(1000)))}
-    write_json(
-        folder / MANIFEST, manifest | {"settings": {}, "index": file_entry(INDEX, folder / INDEX), "shards": listed}
-    )
+CASES = {
+    "ce": {"method": "ce"},
+    "two_ranks": {"method": "ce"},
+    "order_shards": {"method": "ce", "order": "shards"},
+    "auto_from_scratch": {"method": "auto"},
+    "no_val_split": {"method": "ce"},
+}
 
 
-def open_index(folder: str, order: str) -> None:
-    def resident() -> int:
-        return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
+def index(scratch: Path, rows: int, cases: list[str]) -> dict[str, Any]:
+    results = {}
+    for case in cases:
+        has_val = case != "no_val_split"
+        data = scratch / f"index-{rows}{'' if has_val else '-no-val'}"
+        if not (data / MANIFEST).exists():
+            shutil.rmtree(data, ignore_errors=True)
+            write_index(data, rows, has_val=has_val)
+        shutil.rmtree(run := scratch / "index-run", ignore_errors=True)
+        job = ["benchmarks.large_index", data, run, json.dumps(CASES[case] | {"batch_size": 256})]
+        command = [*TWO_RANKS[1:], "-m", *job] if case == "two_ranks" else job
+        results[case] = json.loads(run_module(*command))
+    return results
 
-    imports = resident()
-    print(
-        json.dumps(
-            {"seconds": first_plan(Path(folder), 0, order), "peak_memory": resident(), "of_which_imports": imports}
-        )
-    )
 
-
-def index(scratch: Path) -> dict[str, Any]:
-    if not (scratch / "index" / MANIFEST).exists():
-        write_index(scratch / "index")
-    script = "import sys; from benchmarks.scale import open_index; open_index(*sys.argv[1:])"
-    return {
-        order: json.loads(watch("-c", script, scratch / "index", order)["stdout"]) for order in ("global", "shards")
-    }
+def checkpoint(scratch: Path, rows: int) -> dict[str, Any]:
+    """Save ResNet50's state three times. auto has a teacher, a whole table of targets, and kept weights."""
+    world = World(torch.device("cpu"))
+    given = np.full(rows, ABSENT, np.int32)
+    given[:MANY_CLASSES] = np.arange(MANY_CLASSES)
+    labels = Labels(given, np.broadcast_to(np.int32(ABSENT), rows))
+    results = {}
+    for name, teacher in (("ce", "none"), ("auto", "vit_base_patch14_dinov2.lvd142m")):
+        shutil.rmtree(scratch / "checkpoints", ignore_errors=True)
+        folder = RunFolder(scratch / "checkpoints")
+        settings = Settings(method=name, model="resnet50", teacher=teacher, batch_size=256)
+        method = build_method(settings, MANY_CLASSES, world, pretrained=False)
+        method.prepare(labels, SimpleNamespace(cluster=world, device=world.device))  # type: ignore[arg-type]
+        state = RunState(method, TorchEngine(method.module, method.settings, world), world)
+        if isinstance(method, Auto):
+            state.keep("best")
+            with method.targets.rewriting() as write:
+                write(np.arange(MANY_CLASSES), torch.rand(MANY_CLASSES, MANY_CLASSES))
+        saver = Saver(folder, state, world, 2, lambda: None)
+        seconds = []
+        for step in (1, 2, 3):
+            state.position.step = step
+            started = time.process_time()
+            saver.save()
+            saver.writer.wait()
+            seconds.append(round(time.process_time() - started, 2))
+        results[name] = {
+            "checkpoint_bytes": folder.checkpoints()[-1].stat().st_size,
+            "written_once": {name: (folder.path / name).stat().st_size for name in folder.attachments()},
+            "cpu_seconds_of_each_save": seconds,
+        }
+    shutil.rmtree(scratch / "checkpoints")
+    return results
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (shard, train, resume, relabel, index)}
+    def at_each_size(part: Callable[..., dict[str, Any]], *arguments: Any) -> Callable[[Path], dict[int, Any]]:
+        return lambda scratch: {rows: part(scratch, rows, *arguments) for rows in options.rows}
+
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("scratch", type=Path)
-    parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--rows", nargs="+", type=int, default=[10_000, MILLION, 10 * MILLION, 100 * MILLION])
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     options = parser.parse_args()
-    print(
-        json.dumps(
-            {"machine": machine(), **{name: parts[name](options.scratch.resolve()) for name in options.only}}, indent=1
-        )
-    )
+    parts: dict[str, Callable[[Path], Any]] = {part.__name__: part for part in (shard, train, resume, relabel)}
+    parts |= {"index": at_each_size(index, options.cases), "checkpoint": at_each_size(checkpoint)}
+    results = {name: parts[name](options.scratch.resolve()) for name in options.only}
+    print(json.dumps({"machine": machine(), **results}, indent=1))
 
 
 if __name__ == "__main__":

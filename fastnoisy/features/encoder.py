@@ -11,6 +11,7 @@ import torch
 from fastnoisy.models.backbone import Backbone
 from fastnoisy.models.weights import checksum
 from fastnoisy.shards.dataset import Dataset
+from fastnoisy.storage.arrays import spread
 
 _DEFAULT_MODELS = {"cpu": "vit_small_patch14_dinov2.lvd142m", "cuda": "vit_base_patch14_dinov2.lvd142m"}
 """The base model has four times the arithmetic of the small one, which a GPU can afford."""
@@ -67,6 +68,7 @@ def default_encoder(
     """Fill in whichever of the model and the size is unset."""
     model = model or _DEFAULT_MODELS[device.type]
     if image_size is None and "dinov2" in model:
-        has_thumbnails = np.median(np.minimum(dataset.width, dataset.height)) <= _THUMBNAIL_SIDE
+        ids = spread(len(dataset))
+        has_thumbnails = np.median(np.minimum(dataset.width[ids], dataset.height[ids])) <= _THUMBNAIL_SIDE
         image_size = _DINOV2_SIDE_FOR_THUMBNAILS if has_thumbnails and device.type == "cpu" else _DINOV2_SIDE
     return Encoder(model, image_size)

@@ -23,6 +23,7 @@ from fastnoisy.loading.decoder import Pixels
 from fastnoisy.loading.loader import Loader, choose_decoder
 from fastnoisy.loading.order import Plan, centre_plan
 from fastnoisy.shards.dataset import Dataset
+from fastnoisy.storage.arrays import by_value
 
 _BATCH = {"cpu": 32, "cuda": 256}
 """Enough to keep the cores, or the GPU, busy."""
@@ -62,9 +63,8 @@ class Features:
             raise KeyError("These features were not asked of the store.")
         parts, rows = self._parts[places], self._rows[places]
         out = np.empty((len(ids), self.width), np.float16)
-        by_part = np.argsort(parts, kind="stable")
-        for own in np.split(by_part, np.flatnonzero(np.diff(parts[by_part])) + 1) if len(ids) else ():
-            out[own] = self._part(parts[own[0]])[rows[own]]
+        for number, own in by_value(parts):
+            out[own] = self._part(number)[rows[own]]
         return out
 
     def tensor(self, ids: np.ndarray) -> torch.Tensor:

@@ -11,6 +11,7 @@ from fastnoisy.loading.cpu_decoder import CpuDecoder
 from fastnoisy.loading.decoder import Decoder, WholeImageDecoder
 from fastnoisy.loading.order import Plan
 from fastnoisy.shards.dataset import Dataset
+from fastnoisy.storage.arrays import spread
 
 _IMAGES_AT_A_TIME = 256
 _EXCHANGED_BYTES = 2**28
@@ -19,6 +20,11 @@ _EXCHANGED_BYTES = 2**28
 
 def decoded_bytes(dataset: Dataset, ids: np.ndarray) -> np.ndarray:
     return 3 * dataset.width[ids].astype(np.int64) * dataset.height[ids]
+
+
+def cache_bytes(dataset: Dataset, ids: np.ndarray) -> int:
+    """Return the size of all the decoded images. For over a million, it is estimated from some."""
+    return round(decoded_bytes(dataset, ids[spread(len(ids))]).mean() * len(ids))
 
 
 class CachedDecoder(Decoder):

@@ -1,6 +1,5 @@
 """Which samples each rank sees in each pass. It is a pure function of the seed, the epoch and the ids."""
 
-import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -13,12 +12,17 @@ from fastnoisy.loading.augmentation import Augmentation, draw_augmentation
 from fastnoisy.loading.batches import Stream
 from fastnoisy.loading.crops import centre_windows, random_flips, random_windows
 from fastnoisy.loading.images import Images
-from fastnoisy.loading.lanes import lane_order
-from fastnoisy.randomness import shuffled
+from fastnoisy.loading.lanes import LaneOrder, Layout
+from fastnoisy.randomness import Shuffled
 from fastnoisy.settings import Settings
 from fastnoisy.shards.dataset import Dataset
+from fastnoisy.storage.arrays import by_value
 
 _MOST_IN_EVALUATION = 256
+_DRAWN_AHEAD = 2**14
+"""Samples of one rank whose ids are worked out together, which spares each step the calls."""
+_DRAWN_AHEAD_OF_DOWNLOADS = 2**19
+"""The same for object storage, where they also decide which shards are worth downloading."""
 
 
 @dataclass(frozen=True)
@@ -55,38 +59,41 @@ def training_plans(
     """Yield `settings.accumulation` plans for each step. The global batches are the same on any number of ranks."""
     steps = steps_in_epoch(streams)
     key = (settings.seed, epoch)
-    shard_of = dataset.shard if settings.order == "shards" else None
-    orders = [_order(shard_of, stream, draws_before(stream, steps), *key, n) for n, stream in enumerate(streams)]
+    orders = [_Order(dataset, stream, steps, settings.order, *key, number) for number, stream in enumerate(streams)]
     passes = settings.accumulation
     rows = tuple(max(math.ceil(stream.batch_size / (world.size * passes)), 1) for stream in streams)
     if rows == (1,):
         rows = (2,)  # BatchNorm cannot train on one image
 
-    def places(stream: Stream, count: int, step: int | np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Return this rank's places in the global batch and in the epoch, for all passes of the step."""
-        in_batch = world.rank * passes * count + np.arange(passes * count)
-        return in_batch, step * stream.batch_size + in_batch
-
-    if dataset.is_remote:
-        ahead = np.arange(first_step, steps)[:, None]
-        own = (o[places(stream, n, ahead)[1] % len(o)] for stream, o, n in zip(streams, orders, rows, strict=True))
-        dataset.expect(np.hstack(list(own)).ravel(), ranks_on_node())
-    for step, turn in itertools.product(range(first_step, steps), range(passes)):
-        ids = []
-        visits = []
-        weights = []
+    def draw_steps(first: int, last: int) -> list[np.ndarray]:
+        """Return this rank's ids, visits and weights, each with a row for each pass of these steps."""
+        parts = []
         for number, (stream, order, count) in enumerate(zip(streams, orders, rows, strict=True)):
-            in_batch, in_epoch = (x[turn * count : (turn + 1) * count] for x in places(stream, count, step))
-            ids.append(order[in_epoch % len(order)])
-            visits.append(in_epoch // len(stream.ids) * len(streams) + number)
-            real = (in_batch < stream.batch_size) & (in_epoch < len(order))
-            weights.append(real * np.float32(world.size / stream.batch_size))
-        batch = np.concatenate(ids)
-        draw = batch + np.concatenate(visits) * len(dataset)  # each further visit in an epoch gets its own crop
+            in_batch = world.rank * passes * count + np.arange(passes * count)
+            in_epoch = np.arange(first, last)[:, None] * stream.batch_size + in_batch
+            ids = order.take(in_epoch.ravel() % order.draws)
+            visits = in_epoch // len(stream.ids) * len(streams) + number
+            is_real = (in_batch < stream.batch_size) & (in_epoch < order.draws)
+            weights = is_real * np.float32(world.size / stream.batch_size)
+            parts.append([values.reshape(-1, count) for values in (ids, visits, weights)])
+        return [np.hstack(values) for values in zip(*parts, strict=True)]
+
+    def draw_passes() -> Iterator[tuple[np.ndarray, ...]]:
+        ahead = math.ceil((_DRAWN_AHEAD_OF_DOWNLOADS if dataset.is_remote else _DRAWN_AHEAD) / (passes * sum(rows)))
+        for first in range(first_step, steps, ahead):
+            last = min(first + ahead, steps)
+            ids, visits, weights = draw_steps(first, last)
+            # Under the global order, the epoch's later steps read the same shards again.
+            repeats = 1 if settings.order == "shards" else (steps - first) / (last - first)
+            dataset.expect(ids.ravel(), ranks_on_node() * repeats)
+            yield from zip(ids, visits, weights, strict=True)
+
+    for batch, visits, weights in draw_passes():
+        draw = batch + visits * len(dataset)  # each further visit in an epoch gets its own crop
         windows = random_windows(_sides(dataset, batch), draw, settings.min_crop_area, *key)
         flips = random_flips(draw, *key) & settings.flip
         augmentation = draw_augmentation(draw, *key) if settings.augment == "trivial" else None
-        yield Plan(batch, np.concatenate(weights), rows, windows, flips, size, augmentation)
+        yield Plan(batch, weights, rows, windows, flips, size, augmentation)
 
 
 def evaluation_plans(dataset: Dataset, ids: np.ndarray, settings: Settings, size: int, world: World) -> Iterator[Plan]:
@@ -107,12 +114,30 @@ def centre_plan(images: Images, ids: np.ndarray, crop: float, size: int) -> Plan
     return Plan(ids, np.ones(len(ids), np.float32), (len(ids),), windows, np.zeros(len(ids), bool), size)
 
 
-def _order(shard_of: np.ndarray | None, stream: Stream, draws: int, seed: int, *key: int) -> np.ndarray:
-    laps = range(math.ceil(draws / len(stream.ids)))
-    if shard_of is not None:
-        return lane_order(shard_of, stream, len(laps), seed, *key)[:draws]
-    orders = [shuffled(stream.ids, seed, *key, "order", lap) for lap in laps]
-    return (orders[0] if len(orders) == 1 else np.concatenate(orders))[:draws]
+class _Order:
+    """A stream's ids in the order of an epoch. A lap visits each once, and is worked out as it is read."""
+
+    def __init__(self, dataset: Dataset, stream: Stream, steps: int, kind: str, seed: int, *key: int) -> None:
+        self.draws = draws_before(stream, steps)
+        self._ids = stream.ids
+        self._key = (seed, *key)
+        self._layout = Layout(dataset.shard_starts, stream, seed) if kind == "shards" else None
+        self._laps: dict[int, Shuffled | LaneOrder] = {}
+
+    def take(self, places: np.ndarray) -> np.ndarray:
+        laps, in_lap = np.divmod(places, len(self._ids))
+        ids = np.empty(len(places), np.int64)
+        in_use = {}
+        for lap, own in by_value(laps):
+            in_use[lap] = self._laps.get(lap) or self._start(lap)
+            ids[own] = in_use[lap].take(in_lap[own])
+        self._laps = in_use
+        return ids
+
+    def _start(self, lap: int) -> Shuffled | LaneOrder:
+        if self._layout is None:
+            return Shuffled(self._ids, *self._key, "order", lap)
+        return LaneOrder(self._layout, lap, *self._key)
 
 
 def _sides(dataset: Images, ids: np.ndarray) -> np.ndarray:

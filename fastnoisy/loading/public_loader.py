@@ -16,7 +16,7 @@ from fastnoisy.distributed.workers import ranks_on_node
 from fastnoisy.distributed.world import World
 from fastnoisy.errors import FastnoisyError, unknown
 from fastnoisy.loading.augmentation import Augmentation
-from fastnoisy.loading.batches import Stream
+from fastnoisy.loading.batches import Batch, Stream, to_device
 from fastnoisy.loading.cache import CachedDecoder
 from fastnoisy.loading.choice import choose_for_pass
 from fastnoisy.loading.decoder import Pixels
@@ -57,7 +57,6 @@ class Batches:
         self._own_ids = np.array_split(dataset.ids, world.size)[world.rank]
         """This rank's, for evaluation."""
         self._rows = math.ceil(settings.global_batch / world.size)
-        self._labels = torch.from_numpy(dataset.shards.labels.best()).long().to(world.device)
         decoder: str = settings.loader
         if decoder == "auto":
             count = len(self._own_ids) * (settings.epochs if training else 1)
@@ -78,7 +77,12 @@ class Batches:
     def __iter__(self) -> Iterator[LabelledBatch]:
         batches = self._loader.batches(self._plans(self.epoch))
         self.epoch += 1
-        return (LabelledBatch(batch.images, self._labels[batch.ids], batch.ids) for batch in batches)
+        return map(self._with_labels, batches)
+
+    def _with_labels(self, batch: Batch) -> LabelledBatch:
+        assert batch.host_ids is not None
+        labels = self.dataset.shards.labels.best(batch.host_ids).astype(np.int64)
+        return LabelledBatch(batch.images, to_device(labels, self._world.device), batch.ids)
 
     def _plans(self, epoch: int) -> Iterator[Plan]:
         return self._training_plans(epoch) if self._training else self._evaluation_plans()

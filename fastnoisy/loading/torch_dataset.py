@@ -1,6 +1,7 @@
 """`fastnoisy.Dataset`: one split as a map-style torch data set."""
 
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -35,12 +36,16 @@ class Dataset(torch.utils.data.Dataset):
         self.label_version = self.shards.label_version
         self.ids = self.shards.labelled(split, with_unlabelled=with_unlabelled)
         """Each item's id in the whole data set, in rising order. No review or append changes an id."""
-        self.labels = self.shards.labels.best()[self.ids].astype(np.int64)
         if not len(self.ids):
             remedy = "Shard it with that split, or with --val-fraction and --test-fraction."
             if self.shards.labels.unlabelled[self.shards.split(split)].any():
                 remedy = "Pass with_unlabelled=True for its unlabelled images."
             raise FastnoisyError(f"{self.shards.folder} has no labelled sample in {split}. {remedy}")
+
+    @cached_property
+    def labels(self) -> np.ndarray:
+        """Each item's label."""
+        return self.shards.labels.best(self.ids).astype(np.int64)
 
     def __len__(self) -> int:
         return len(self.ids)

@@ -20,7 +20,9 @@ from fastnoisy.models.acceleration import Acceleration
 from fastnoisy.models.backbone import Backbone
 from fastnoisy.models.classifier import Classifier
 from fastnoisy.settings import Settings
+from fastnoisy.shards.format import ABSENT
 from fastnoisy.shards.labels import Labels
+from fastnoisy.storage.arrays import converted
 
 Tensors = tuple[torch.Tensor, ...]
 
@@ -182,7 +184,7 @@ class GivenLabelMethod(Method):
 
     @classmethod
     def check(cls, labels: Labels, classes: int) -> None:
-        if not len(labels.with_given()):
+        if labels.given.max() == ABSENT:
             raise FastnoisyError(
                 "This method trains on given labels, and the training samples have none. "
                 "Use --method auto, or shard the table again with --label-column true_label."
@@ -190,7 +192,10 @@ class GivenLabelMethod(Method):
 
     def prepare(self, labels: Labels, services: Services) -> None:
         self.ids = labels.with_given()
-        self.given = torch.tensor(labels.given, device=services.device).long()
+        if services.device.type == "cpu":
+            self.given = torch.from_numpy(converted(labels.given, np.int64))  # the node's ranks share it
+        else:
+            self.given = torch.tensor(labels.given, device=services.device).long()
 
     def start_epoch(self, epoch: int, stage: Stage) -> list[Stream]:
         return [self.main_stream(self.ids)]

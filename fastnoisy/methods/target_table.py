@@ -11,10 +11,12 @@ import numpy as np
 import torch
 from torch import nn
 
+from fastnoisy.distributed.workers import ranks_on_node
 from fastnoisy.distributed.world import World
 from fastnoisy.loading.batches import to_device
-from fastnoisy.methods.sample_table import compress, expand, kept_width
+from fastnoisy.methods.sample_table import compress, expand, kept_width, table_bytes
 from fastnoisy.storage.arrays import blocks, shared_zeros
+from fastnoisy.storage.room import require_shared_room
 
 Rows = Mapping[str, torch.Tensor]
 """On the CPU: "values", and "columns" if a row keeps only its largest entries."""
@@ -24,7 +26,7 @@ _DTYPES = {"values": np.float32, "columns": np.int32}
 class TargetTable(nn.Module):
     """Assign it to an attribute of `Method.state`, and it is saved. Ids are arrays on the host.
 
-    Every rank must call `rewriting` and `load` together.
+    Every rank must build it, and call `rewriting` and `load`, together.
     """
 
     def __init__(self, samples: int, classes: int, world: World) -> None:
@@ -32,6 +34,9 @@ class TargetTable(nn.Module):
         self.samples = samples
         self.classes = classes
         self.world = world
+        # While it is rewritten, there are two.
+        work = f"The table of targets for {samples:,} samples"
+        world.collect(lambda: require_shared_room(2 * table_bytes(samples, classes), ranks_on_node(), work))
         self.rows: Rows = {}
         """Empty until the first write. A write replaces it, so a checkpoint's writer can keep reading the old one."""
 

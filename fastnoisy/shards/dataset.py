@@ -3,20 +3,18 @@
 import copy
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Literal
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from fastnoisy.errors import FastnoisyError, unknown
 from fastnoisy.shards import source_columns
 from fastnoisy.shards.fingerprints import fingerprints_of
 from fastnoisy.shards.format import (
-    ABSENT,
     JOINED_GROUP_COLUMN,
     JUNK_COLUMN,
     LEFT_OUT,
@@ -28,18 +26,24 @@ from fastnoisy.shards.format import (
     read_manifest,
 )
 from fastnoisy.shards.images import prepare_image
+from fastnoisy.shards.index_reading import RESTORE, Index
 from fastnoisy.shards.labelling import Labelling
 from fastnoisy.shards.labels import Labels
 from fastnoisy.shards.readers import LocalReader, RemoteReader
+from fastnoisy.storage.arrays import among, blocks, ids_where
 from fastnoisy.storage.files import entries, local_copy, sha256
 from fastnoisy.storage.urls import PathLike, Url, concurrently, locate
 
-_RESTORE = "Restore it from a copy, or shard the source again."
 _WORTH_DOWNLOADING = 0.25
 """The share of a shard's samples from which it is fetched whole."""
 _BLOCK = 256
-_ROWS_AT_ONCE = 65_536
-"""Of fingerprints: 8 MB."""
+_LARGEST_CHECKED_WHOLE = 2**27
+"""Bytes of an index. Of a larger one, only the footer and the pages that are read are checked, if it allows that."""
+_PLACES = ("shard", "offset", "length", "width", "height")
+
+Hashes = Literal["digests", "copies", "groups"]
+Test = Callable[[slice | np.ndarray], np.ndarray]
+"""Says of each of some ids, or of a block of them, whether it passes."""
 
 
 class Dataset:
@@ -54,17 +58,15 @@ class Dataset:
             self.reader = RemoteReader(self.folder, manifest["shards"])
         else:
             self.reader = LocalReader(self.folder, manifest["shards"])
-            self.check_files([manifest["index"]], checksums=True)
-        with self._index() as index:
-            self.shard, self.offset, self.length, self.width, self.height = (
-                _read_column(index, name, _narrowest(index, name))
-                for name in ("shard", "offset", "length", "width", "height")
-            )
-            self._checks = _read_column(index, "digest", np.uint32) if manifest["format_version"] > 1 else None
-            self._split, given, verified = (_read_column(index, name) for name in ("split", "given", "verified"))
-            self._stored_columns: list[str] = index.schema_arrow.names
-            has_junk = JUNK_COLUMN in self._stored_columns
-            junk = _read_column(index, JUNK_COLUMN) if has_junk else np.zeros(len(given), bool)
+            if "footer_sha256" not in manifest["index"] or manifest["index"]["bytes"] <= _LARGEST_CHECKED_WHOLE:
+                self.check_files([manifest["index"]], checksums=True)
+        self._index = index = Index(self.folder, manifest["index"], self.reader)
+        has_digests = manifest["format_version"] > 1
+        records = index.records(_PLACES, ["digest"] if has_digests else [])
+        self.shard, self.offset, self.length, self.width, self.height = (records[name] for name in _PLACES)
+        self._checks = records["digest"] if has_digests else None
+        self._split, given, verified = (index.column(name) for name in ("split", "given", "verified"))
+        junk = index.column(JUNK_COLUMN) if JUNK_COLUMN in index.names else np.zeros(len(given), bool)
         self.labelling = Labelling(
             self.folder, manifest, label_version, self._split, Labels(given, verified, junk=junk)
         )
@@ -72,7 +74,7 @@ class Dataset:
         self.classes = self.labelling.classes
         """The label version's classes, which `labels` numbers. The index's own are in the manifest."""
         self.has_fingerprints: bool = manifest["format_version"] > 2
-        self.has_user_groups = JOINED_GROUP_COLUMN in self._stored_columns
+        self.has_user_groups = JOINED_GROUP_COLUMN in index.names
         self.labels = self._with_groups(replace(self.labelling.labels, holds_out_by_id=not self.has_fingerprints))
         self.sizes: list[int] = manifest.get("sizes", [len(given)])
         """How many samples there were after each call of `shard`."""
@@ -92,8 +94,8 @@ class Dataset:
     @cached_property
     def digests(self) -> np.ndarray:
         """A number for each id, which is equal where the stored bytes are."""
-        if self.manifest["format_version"] > 1:
-            return self.column("digest")
+        if name := self._stored_as("digests"):
+            return self.column(name)
         return self._from_images(
             lambda images: np.array([digest_of(image.data) for image in images], np.int64), np.arange(len(self))
         )
@@ -111,7 +113,48 @@ class Dataset:
     @cached_property
     def came_verified(self) -> np.ndarray:
         """For each id, whether the source gave it a verified label. A review changes labels, but not this."""
-        return self.column("verified") != ABSENT
+        return self._index.is_set("verified")[: len(self)]
+
+    @cached_property
+    def shard_starts(self) -> np.ndarray:
+        """Each shard's first id, and then the number of ids. A shard's ids are consecutive."""
+        sizes = np.zeros(len(self.manifest["shards"]), np.int64)
+        for _, shards in self._index.scan("shard", len(self)):
+            sizes[shards[0] : shards[-1] + 1] += np.diff(np.searchsorted(shards, np.arange(shards[0], shards[-1] + 2)))
+        return np.concatenate([[0], sizes.cumsum()])
+
+    def _stored_as(self, kind: Hashes) -> str | None:
+        """Return the index's column for `digests`, `copies` or `groups`. Format version 1 has none."""
+        if kind == "groups" and self.has_user_groups:
+            return JOINED_GROUP_COLUMN
+        if kind != "digests" and self.has_fingerprints:
+            return "group"
+        return "digest" if self.manifest["format_version"] > 1 else None
+
+    def scan(self, kind: Hashes) -> Iterator[tuple[int, np.ndarray]]:
+        """Yield `digests`, `copies` or `groups` in blocks, each with its first id, without holding the whole."""
+        name = self._stored_as(kind)
+        return self._index.scan(name, len(self)) if name else iter([(0, self.digests)])
+
+    def blocks_of(self, kind: Hashes, ids: np.ndarray) -> Iterator[np.ndarray]:
+        """Yield them for the sorted `ids`, likewise."""
+        if (name := self._stored_as(kind)) is None:
+            return iter([self.digests[ids]])
+        return (rows[name].to_numpy() for _, rows in self._index.rows_of(ids, [name]))
+
+    def take(self, kind: Hashes, ids: np.ndarray) -> np.ndarray:
+        return np.concatenate([np.empty(0, np.int64), *self.blocks_of(kind, ids)])
+
+    def members(self, kind: Hashes, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the ids that have one of these numbers, and the number of each."""
+        is_wanted = among(numbers)
+        ids = []
+        found = []
+        for start, block in self.scan(kind):
+            places = np.flatnonzero(is_wanted(block))
+            ids.append(start + places)
+            found.append(block[places])
+        return np.concatenate(ids), np.concatenate(found)
 
     def current_class(self, name: str) -> str | None:
         """Return the class that an earlier one has become by merges, or None if it is unknown, junk or emptied."""
@@ -136,22 +179,20 @@ class Dataset:
 
     def fingerprint_blocks(self, ids: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Yield the sorted `ids` with their images' fingerprints, a block at a time."""
-        if not self.has_fingerprints:
-            for block in np.array_split(ids, len(ids) // _ROWS_AT_ONCE + 1):
-                yield block, self._from_images(_fingerprints, block)
-            return
-        with self._index() as index:
-            start = 0
-            for batch in index.iter_batches(_ROWS_AT_ONCE, columns=["fingerprint"]):
-                first, last = np.searchsorted(ids, [start, start + len(batch)])
-                if first < last:
-                    rows = fingerprint_rows(pa.chunked_array([batch["fingerprint"]]))
-                    yield ids[first:last], rows[ids[first:last] - start]
-                start += len(batch)
+        return ((block, rows) for block, _, rows in self.image_blocks(ids))
+
+    def image_blocks(self, ids: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+        """Yield the sorted `ids` with their digests and their fingerprints, a block at a time."""
+        if self.has_fingerprints:
+            for block, rows in self._index.rows_of(ids, ["digest", "fingerprint"]):
+                yield block, rows["digest"].to_numpy(), fingerprint_rows(pa.chunked_array([rows["fingerprint"]]))
+        else:
+            for part in blocks(len(ids)):
+                yield ids[part], self.digests[ids[part]], self._from_images(_fingerprints, ids[part])
 
     def _from_images(self, compute: Callable[[Iterator[np.ndarray]], np.ndarray], ids: np.ndarray) -> np.ndarray:
-        blocks = np.array_split(ids, len(ids) // _BLOCK + 1)
-        return np.concatenate(concurrently(lambda block: compute(map(self.read, block.tolist())), blocks))
+        parts = np.array_split(ids, len(ids) // _BLOCK + 1)
+        return np.concatenate(concurrently(lambda block: compute(map(self.read, block.tolist())), parts))
 
     def before_appends(self, size: int, classes: list[str]) -> Iterator["Dataset"]:
         """Yield what the data set may have been at this size. Its fingerprint from then tells which it was.
@@ -161,7 +202,7 @@ class Dataset:
         if size > len(self) or self.classes[: len(classes)] != classes:
             return
         earlier = copy.copy(self)
-        for name in ("digests", "copies", "groups", "came_verified", "_fingerprint"):
+        for name in ("digests", "copies", "groups", "came_verified", "shard_starts", "_fingerprint"):
             vars(earlier).pop(name, None)
         earlier.classes = classes
         earlier.shard = self.shard[:size]
@@ -180,36 +221,39 @@ class Dataset:
         restored._split[has_left] = np.where(is_val[earlier.shard[has_left]], VAL, TRAIN)
         yield restored
 
-    @contextmanager
-    def _index(self) -> Iterator[pq.ParquetFile]:
-        with self.reader.open(self.manifest["index"]) as source, pq.ParquetFile(source) as file:
-            yield file
-
     def table(self, *columns: str) -> pa.Table:
         """Return columns of the index as they are stored, without any label version."""
-        with self._index() as file:
-            return file.read(list(columns) or None)
+        return self._index.table(columns)
 
     def column(self, name: str) -> np.ndarray:
         """Return a numeric column as it is stored, with ABSENT for null."""
-        with self._index() as file:
-            return _read_column(file, name)[: len(self)]  # an append may have come since the data set was opened
+        return self._index.column(name)[: len(self)]  # an append may have come since the data set was opened
 
     def split(self, name: str) -> np.ndarray:
         """Return the ids of a split, with its unlabelled and junk samples."""
-        if name not in SPLITS:
-            raise unknown("split", name, SPLITS)
-        return np.flatnonzero(self._split == SPLITS.index(name))
+        return ids_where(len(self), self.is_in(name))
 
     def labelled(self, split: str, *, with_unlabelled: bool = False) -> np.ndarray:
         """Return the ids of a split's samples that have a class."""
-        ids = self.split(split)
-        return ids[~self.labels.junk[ids] & (with_unlabelled | ~self.labels.unlabelled[ids])]
+        return ids_where(len(self), self.is_labelled(split, with_unlabelled=with_unlabelled))
+
+    def is_in(self, split: str) -> Test:
+        if split not in SPLITS:
+            raise unknown("split", split, SPLITS)
+        return lambda rows: self._split[rows] == SPLITS.index(split)
+
+    def is_labelled(self, split: str, *, with_unlabelled: bool = False) -> Test:
+        is_in = self.is_in(split)
+        labels = self.labels
+        return lambda rows: is_in(rows) & ~labels.junk[rows] & (with_unlabelled | ~labels.unlabelled[rows])
 
     def keys(self, ids: Sequence[int] | np.ndarray | None = None) -> list[str]:
         """Return each sample's path in the source."""
-        keys = self.table("key")["key"]
-        return (keys if ids is None else keys.take(ids)).to_pylist()
+        if ids is None:
+            return self.table("key")["key"].to_pylist()
+        wanted, places = np.unique(np.asarray(ids, np.int64), return_inverse=True)
+        keys = [key for _, rows in self._index.rows_of(wanted, ["key"]) for key in rows["key"].to_pylist()]
+        return [keys[place] for place in places.tolist()]
 
     def fingerprint(self) -> str:
         """Return a digest of all that training depends on: the classes, the images, the splits and the labels."""
@@ -226,11 +270,11 @@ class Dataset:
             digest.update(np.ascontiguousarray(column).data)
         return digest.hexdigest()
 
-    def expect(self, ids: np.ndarray, sharers: int = 1) -> None:
+    def expect(self, ids: np.ndarray, sharers: float = 1) -> None:
         """Say which samples this rank is about to read, in order. `sharers` ranks, with one cache, read as many."""
         if isinstance(self.reader, RemoteReader):
             shards, firsts, counts = np.unique(self.shard[ids], return_index=True, return_counts=True)
-            is_worth = counts * sharers >= _WORTH_DOWNLOADING * np.bincount(self.shard)[shards]
+            is_worth = counts * sharers >= _WORTH_DOWNLOADING * np.diff(self.shard_starts)[shards]
             self.reader.expect(shards[is_worth][np.argsort(firsts[is_worth])].tolist())
 
     def read(self, sample: int) -> np.ndarray:
@@ -242,7 +286,7 @@ class Dataset:
             for _ in range(3):  # the damage may be the cache's or the connection's
                 if self._is_whole(sample, encoded := self.reader.read_again(*place)):
                     return encoded
-        raise FastnoisyError(f"{self.describe(sample)} is damaged or missing. {_RESTORE}")
+        raise FastnoisyError(f"{self.describe(sample)} is damaged or missing. {RESTORE}")
 
     def read_many(self, samples: list[int]) -> list[np.ndarray]:
         return concurrently(self.read, samples) if self.is_remote else list(map(self.read, samples))
@@ -269,25 +313,8 @@ class Dataset:
                         faults.append(f"{self.folder / entry['name']} does not match its checksum")
         if faults:
             more = f"; and {len(faults) - 10} more files" if len(faults) > 10 else ""
-            raise FastnoisyError(f"The data set is damaged: {'; '.join(faults[:10])}{more}. {_RESTORE}")
+            raise FastnoisyError(f"The data set is damaged: {'; '.join(faults[:10])}{more}. {RESTORE}")
 
 
 def _fingerprints(images: Iterator[np.ndarray]) -> np.ndarray:
     return fingerprints_of([prepare_image(image.tobytes(), for_shard=True).miniature for image in images])
-
-
-def _narrowest(index: pq.ParquetFile, name: str) -> np.dtype:
-    place = index.schema_arrow.get_field_index(name)
-    groups = map(index.metadata.row_group, range(index.num_row_groups))
-    return np.min_scalar_type(max(group.column(place).statistics.max for group in groups))
-
-
-def _read_column(index: pq.ParquetFile, name: str, dtype: Any = None) -> np.ndarray:
-    """Read a piece at a time, straight into the one array."""
-    out = np.empty(index.metadata.num_rows, dtype or str(index.schema_arrow.field(name).type))
-    start = 0
-    for batch in index.iter_batches(columns=[name], use_threads=False):
-        values = batch[name].fill_null(ABSENT) if batch[name].null_count else batch[name]
-        out[start : start + len(batch)] = values.to_numpy(zero_copy_only=False)
-        start += len(batch)
-    return out

@@ -22,7 +22,8 @@ def inspect(data: PathLike, *, verify: bool = False) -> dict[str, Any]:
     """Return the counts, the class balance and the noise among verified samples. `verify` checks every checksum."""
     dataset = Dataset(data)
     if verify:
-        dataset.check_files([*dataset.manifest["shards"], *dataset.manifest.get("columns", [])], checksums=True)
+        manifest = dataset.manifest
+        dataset.check_files([manifest["index"], *manifest["shards"], *manifest.get("columns", [])], checksums=True)
     given = dataset.labels.given
     return {
         **count_samples(dataset),

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from fastnoisy.shards.format import ABSENT
-from fastnoisy.storage.arrays import ids_where, variant
+from fastnoisy.storage.arrays import count_where, ids_where, variant
 
 _ALL = slice(None)
 
@@ -68,6 +68,11 @@ class Labels:
     def visible(self) -> np.ndarray:
         """Return the ids that have a label, are unlabelled or are junk: all but the hidden and the dropped ones."""
         return ids_where(len(self.given), lambda rows: self._has_any(rows) | self.unlabelled[rows] | self.junk[rows])
+
+    def counts(self) -> dict[str, int]:
+        """Return how many samples have a given label, and how many a verified one."""
+        samples = len(self.given)
+        return {"given": count_where(samples, self._has_given), "verified": count_where(samples, self._has_verified)}
 
     def _has_given(self, rows: slice) -> np.ndarray:
         return self.given[rows] != ABSENT

@@ -35,7 +35,7 @@ def read_range(path: str, offset: int, length: int) -> np.ndarray:
 class LocalReader:
     def __init__(self, folder: Path, shards: list[dict[str, Any]]) -> None:
         self._folder = folder
-        self._paths = [str(folder / shard["name"]) for shard in shards]
+        self._paths = [os.path.join(folder, shard["name"]) for shard in shards]  # pathlib is slow for 100,000 shards
 
     def read(self, shard: int, offset: int, length: int) -> np.ndarray:
         return read_range(self._paths[shard], offset, length)
@@ -62,6 +62,8 @@ class RemoteReader:
         self._turns: dict[int, int] = {}
         self._queue: list[int] = []
         self._downloads: list[Future] = []
+        self._checked: set[tuple[str, int]] = set()
+        """The checksum and the inode of each cached file that `open` has found whole."""
 
     def __reduce__(self) -> tuple[type, tuple]:
         """A DataLoader's spawned worker starts with threads and downloads of its own."""
@@ -72,7 +74,9 @@ class RemoteReader:
         while True:
             path = self.cache.fetch(self._folder, entry)
             with suppress(FileNotFoundError):
-                if sha256(path) == entry["sha256"]:
+                identity = entry["sha256"], path.stat().st_ino
+                if identity in self._checked or sha256(path) == entry["sha256"]:
+                    self._checked.add(identity)
                     return path.open("rb")
                 path.unlink()
 

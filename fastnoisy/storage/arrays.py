@@ -13,11 +13,18 @@ import xxhash
 
 from fastnoisy.console import say
 from fastnoisy.storage.node_files import Mapping, NodeFile, NoRoomError
+from fastnoisy.storage.room import require_memory
 
 SMALLEST_SHARED = 2**22
 """Bytes. A smaller array stays in the process's own memory."""
 BLOCK = 2**16
 """Rows. A block's temporary arrays fit in a core's cache."""
+_SLOTS_FOR_EACH = 16
+"""In the table of `among`. At most one value in 16 then passes it by chance."""
+_MOST_READ_WHOLE = 2**20
+_RUNS = 128
+_RUN_LENGTH = 512
+"""A mean of 65,536 rows from all over the data is within about 1% of the whole's."""
 
 Pieces = Callable[[], Iterable[np.ndarray]]
 """Yields the consecutive parts of an array, and the same ones each time that it is called."""
@@ -61,13 +68,21 @@ def _node_file(key: str, size: int, fill: Callable[[BinaryIO], None]) -> NodeFil
     try:
         return NodeFile(key, size, fill)
     except NoRoomError as error:
-        _say_once(f"Large arrays stay in each process's own memory ({error}). Set TMPDIR to a roomy local disk.")
+        remedy = f"Set TMPDIR to a roomy local disk ({error})"
+        require_memory(size, 1, "An array with a row for each sample", remedy)
+        _say_once(f"Large arrays stay in each process's own memory. {remedy}.")
         return None
 
 
 @cache
 def _say_once(message: str) -> None:
     say(message)
+
+
+def converted(array: np.ndarray, dtype: Any) -> np.ndarray:
+    """Return an array's values in another type."""
+    key = f"{array.dtype} values {xxhash.xxh3_128_hexdigest(np.ascontiguousarray(array).data)}"
+    return shared(key, len(array), dtype, lambda: (array[rows] for rows in blocks(len(array))))
 
 
 def ids_where(count: int, test: ByBlock) -> np.ndarray:
@@ -103,6 +118,40 @@ def member_of(ids: np.ndarray) -> ByBlock:
         return is_member
 
     return test
+
+
+def among(wanted: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+    """Return `np.isin(block, wanted)` as a function of the block, for hashes such as digests and groups.
+
+    A table of their low bits rules out most of a block, which is several times as fast as searching for all of it.
+    """
+    wanted = np.unique(wanted)
+    mask = 2 ** (_SLOTS_FOR_EACH * len(wanted)).bit_length() - 1
+    may_occur = np.zeros(mask + 1, bool)
+    may_occur[wanted & mask] = True
+
+    def test(block: np.ndarray) -> np.ndarray:
+        occurs = may_occur[block & mask]
+        suspects = block[occurs]
+        occurs[occurs] = wanted[np.searchsorted(wanted, suspects).clip(max=len(wanted) - 1)] == suspects
+        return occurs
+
+    return test
+
+
+def by_value(values: np.ndarray) -> list[tuple[int, np.ndarray]]:
+    """Return each value that occurs, in rising order, with the places that have it."""
+    order = np.argsort(values, kind="stable")
+    distinct, firsts = np.unique(values[order], return_index=True)
+    return list(zip(distinct.tolist(), np.split(order, firsts)[1:], strict=True))
+
+
+def spread(count: int) -> np.ndarray:
+    """Return all places below `count`, or, of very many, enough for an estimate. They are in runs, on few pages."""
+    if count <= _MOST_READ_WHOLE:
+        return np.arange(count)
+    starts = np.linspace(0, count - _RUN_LENGTH, _RUNS).astype(np.int64)
+    return (starts[:, None] + np.arange(_RUN_LENGTH)).ravel()
 
 
 def filtered(ids: np.ndarray, test: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:

@@ -100,7 +100,7 @@ def _create(path: Path, size: int, fill: Callable[[BinaryIO], None]) -> BinaryIO
         file = _reserve(unfinished, size)
     except OSError as error:
         unfinished.unlink(missing_ok=True)
-        raise NoRoomError(f"{path.parent} has no room for {size / 1e9:.1f} GB: {error}") from error
+        raise NoRoomError(f"{path.parent} cannot take them: {error.strerror}") from error
     try:
         fill(file)
         file.flush()

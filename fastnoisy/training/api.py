@@ -19,6 +19,7 @@ from fastnoisy.training.decoder_choice import choose_for_run
 from fastnoisy.training.dry_run import estimate
 from fastnoisy.training.job import Job, plan_job
 from fastnoisy.training.run_folder import RunFolder
+from fastnoisy.training.seen import Divided
 from fastnoisy.training.summary import announce, describe_progress, describe_setup
 from fastnoisy.training.teaching import publish_teacher
 from fastnoisy.training.trainer import Trainer
@@ -58,12 +59,16 @@ def _run(job: Job, check_hold: Callable[[], None]) -> dict[str, Any]:
     """Train in a folder whose lock is held."""
     record = _claim(job)
     job.check_label_version()
-    val = job.val_without_leaks(job.folder.seen(record))
+    divided = Divided(job.dataset, job.splits)
+    seen = job.folder.seen(record)
+    val = job.val_without_leaks(divided if seen and job.settings.init is None else seen)
     decoder, trials = _choose_decoder(job, record)
     may_crash = job.settings.loader == "auto" and decoder != CPU_DECODER
     watch = watched(record["id"], job.world.rank, decoder) if may_crash else nullcontext()
+    lacks_list = job.world.is_main and seen and not job.folder.images.is_file()
+    listing = job.folder.image_list.writing(divided) if lacks_list else nullcontext()
 
-    with watch, job.started(decoder) as (evaluator, engine):
+    with watch, listing, job.started(decoder) as (evaluator, engine):
         announce(describe_setup(job, evaluator, val), job.settings, job.dataset)
         trainer = Trainer(evaluator, engine, val, job.folder, check_hold)
         job.method.prepare(job.labels, trainer.services)

@@ -172,6 +172,7 @@ class CheckpointWriter:
         self._pending = self._thread.submit(self._save, copied(state), replace(position), dict(lasting))
 
     def _save(self, state: State, position: Position, lasting: Mapping[str, State]) -> None:
+        self._folder.image_list.wait()
         self._before_writing()
         attached = self.attachments.write(lasting)
         write(self._folder, self._folder.checkpoint(position.step), state, position, attached)

@@ -13,7 +13,7 @@ from fastnoisy.errors import FastnoisyError
 from fastnoisy.kernels.dispatch import use_triton
 from fastnoisy.loading import choice
 from fastnoisy.loading.batches import Stream
-from fastnoisy.loading.cache import decoded_bytes
+from fastnoisy.loading.cache import cache_bytes
 from fastnoisy.loading.choice import CPU_DECODER
 from fastnoisy.loading.crashes import crashed_decoders
 from fastnoisy.loading.loader import usable_decoders
@@ -22,6 +22,7 @@ from fastnoisy.loading.trials import BATCHES, Trials, fastest
 from fastnoisy.methods.base import Method
 from fastnoisy.settings import Settings
 from fastnoisy.shards.dataset import Dataset
+from fastnoisy.storage.room import available_memory
 from fastnoisy.training.sizing import step_footprint
 
 _SMALL = 2**30
@@ -36,7 +37,7 @@ def should_cache(method: Method, dataset: Dataset, ids: np.ndarray, world: World
     device = world.device
     if settings.cache == "off" or (settings.cache == "auto" and (settings.loader != "auto" or settings.epochs == 1)):
         return False
-    needed = int(decoded_bytes(dataset, ids).sum())
+    needed = cache_bytes(dataset, ids)
 
     def obstacle() -> str | None:
         if device.type == "cuda" and not use_triton("auto", device):
@@ -46,7 +47,7 @@ def should_cache(method: Method, dataset: Dataset, ids: np.ndarray, world: World
             step_bytes = step.of(settings.global_batch / world.size)
             room = _SHARE_OF_SPARE * max(torch.cuda.mem_get_info(device)[0] - step_bytes, 0)
         else:
-            room = (_SMALL if settings.cache == "auto" else _available_memory()) / ranks_on_node()
+            room = (_SMALL if settings.cache == "auto" else available_memory()) / ranks_on_node()
         return (
             f"needs {needed / 1e9:.1f} GB for each rank, and {room / 1e9:.1f} GB are spare" if needed > room else None
         )
@@ -55,12 +56,6 @@ def should_cache(method: Method, dataset: Dataset, ids: np.ndarray, world: World
     if obstacles and settings.cache == "on":
         raise FastnoisyError(f"--cache on {obstacles[0]}. Leave it at auto, or shard with a smaller --max-side.")
     return not obstacles
-
-
-def _available_memory() -> int:
-    import psutil
-
-    return psutil.virtual_memory().available
 
 
 def choose_for_run(
@@ -73,7 +68,7 @@ def choose_for_run(
     trials: Trials = record.get("decoder_trials", {})
     if settings.loader != "auto":
         return settings.loader, trials
-    if not choice.has_choice(world.device) or (cached and decoded_bytes(dataset, ids).sum() <= _SMALL):
+    if not choice.has_choice(world.device) or (cached and cache_bytes(dataset, ids) <= _SMALL):
         return CPU_DECODER, trials
     on_each_rank = world.collect(lambda: usable_decoders(world.device))
     names = [name for name in on_each_rank[0] if all(name in usable for usable in on_each_rank)]

@@ -70,14 +70,14 @@ class Evaluator:
         `fit_temperature` adds the softmax "temperature" that suits the verified samples best, or 1 if they are few.
         Reviewed samples were picked as suspects, so they take no part in it.
         """
-        ids = ids[labels.best()[ids] != ABSENT]
+        ids = ids[labels.best(ids) != ABSENT]
         is_verified = self.dataset.came_verified[ids] & (labels.verified[ids] != ABSENT)
         if not (fit_temperature and is_verified.sum() >= temperature.FEWEST_SAMPLES):
             result = summarise(self.predict(ids, labels, size), self.dataset, labels, classes)
             return result | {"temperature": 1.0} if fit_temperature else result
 
         fit = temperature.TemperatureFit(self.world)
-        truth = self._on_device(labels.best()[ids])
+        truth = self._on_device(labels.best(ids))
         counts = self._on_device(is_verified)
 
         def observe(logits: torch.Tensor, places: torch.Tensor, weights: torch.Tensor) -> None:
@@ -101,7 +101,7 @@ class Evaluator:
 
         `merged` has, for each of the network's classes, its number in `labels`. `observe` gets what `_outputs` yields.
         """
-        truth = labels.best()[ids]
+        truth = labels.best(ids)
         given = labels.given[ids]
         with_label = merged is None and self._scores_with_given_label(ids, labels)
         wanted = self._on_device(truth)

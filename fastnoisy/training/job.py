@@ -18,6 +18,7 @@ from fastnoisy.methods.base import Method
 from fastnoisy.settings import Settings
 from fastnoisy.shards.dataset import Dataset
 from fastnoisy.shards.labels import Labels
+from fastnoisy.storage.arrays import union
 from fastnoisy.storage.urls import PathLike
 from fastnoisy.training.building import build_evaluator, build_method
 from fastnoisy.training.decoder_choice import should_cache
@@ -101,7 +102,7 @@ def plan_job(data: PathLike, folder: RunFolder, asked: Settings, world: World) -
     _check_libraries(settings, world)
 
     method = _first_networks(settings, dataset, len(splits.train), earlier or warm_start, world)
-    used_ids = np.union1d(splits.train, splits.val)
+    used_ids = union(splits.train, splits.val)
     cached = should_cache(method, dataset, used_ids, world)
     accelerate(method, method.settings, world, engine_kind.name, len(splits.train))
     keeps_labels = earlier is not None and asked.label_version is None

@@ -14,6 +14,7 @@ from fastnoisy.shards.dataset import Dataset
 from fastnoisy.storage.files import entries, read_json, write_json
 from fastnoisy.storage.ownership import Output, peek, peek_json
 from fastnoisy.storage.urls import PathLike, Place, locate
+from fastnoisy.training.image_list import ImageListWriter
 from fastnoisy.training.seen import Divided, Recorded, grouping_of
 from fastnoisy.training.splits import Splits
 
@@ -40,6 +41,7 @@ class RunFolder:
         self.metrics = self.path / "metrics.jsonl"
         self.summary = self.path / "summary.json"
         self.images = self.path / "images.parquet"
+        self.image_list = ImageListWriter(self.images)
         self.output = Output(self.path, "train", self._recognise)
 
     def _fixed_names(self) -> list[str]:
@@ -113,13 +115,17 @@ class RunFolder:
     ) -> dict[str, Any]:
         """Record a new run, or make sure that the one in the folder is this one. Return the record.
 
-        `add_inherited` adds to the run's list of images those that its first weights were trained on.
+        `add_inherited` adds to the run's list of images those that its first weights were trained on. A new run
+        with no --init is left with no list, for `image_list` to write beside its first steps.
         """
         earlier = self.check(settings, dataset)
         version = max(earlier.get("format_version", FORMAT_VERSION), _LAST_WITHOUT_IMAGES)
         self.output.sweep()
         self.output.claim(self._fixed_names())
-        if version > _LAST_WITHOUT_IMAGES and not (earlier and self.images.is_file()):
+        if not earlier and settings.init is None:
+            self.output.claim([self.images.name])
+            self.images.unlink(missing_ok=True)  # an earlier attempt's, perhaps on other data
+        elif version > _LAST_WITHOUT_IMAGES and not (earlier and self.images.is_file()):
             with self.output.adding(self.images.name) as path:
                 Divided(dataset, splits).write(path)
                 if add_inherited is not None:

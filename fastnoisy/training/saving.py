@@ -58,7 +58,8 @@ class Saver:
         saved = self._state.gather()
         live = [tensor for tensor in saved.values() if tensor.is_floating_point() and tensor.numel()]
         peaks = [peak.to(self._world.device) for peak in torch._foreach_norm(live, math.inf)]
-        if not torch.stack(peaks).isfinite().all():
+        is_broken = not torch.stack(peaks).isfinite().all()
+        if self._world.vote([int(is_broken)])()[0]:  # only rank 0 has the whole of a large table
             raise diverged("a weight", position.step)
         if self._world.is_main:
             self.writer.save(saved, position, self._state.lasting())

@@ -1,7 +1,7 @@
 """Which samples a run's score counts: none that it trained on, and none of a class that it does not know."""
 
 import unicodedata
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -103,9 +103,9 @@ class Exam:
                 "of their groups, such as copies, so none is left to score. Choose another --split, or other --data."
             )
         labels = self.labels(kept)
-        known = kept[labels.best()[kept] != ABSENT]
+        known = kept[labels.best(kept) != ABSENT]
         if not len(known):
-            mistake = unknown("class", dataset.classes[dataset.labels.best()[kept[0]]], self.classes)
+            mistake = unknown("class", dataset.classes[dataset.labels.best(kept[:1])[0]], self.classes)
             raise FastnoisyError(f"The run knows no class of {split} in {dataset.folder}. {mistake}")
         trained = 0 if is_training_accuracy else int(is_trained.sum())
         left_out = {
@@ -133,8 +133,10 @@ class Exam:
     def labels(self, ids: np.ndarray) -> Labels:
         """Return the labels of `ids`, renumbered. A sample whose best label the run does not know has none."""
         labels = self.dataset.labels.only(ids)
-        given = np.where(self.renumber(labels.best()) == ABSENT, ABSENT, self.renumber(labels.given))
-        return replace(labels, given=given, verified=self.renumber(labels.verified))
+        is_known = self.renumber(labels.best(ids)) != ABSENT
+        labels.given[ids] = np.where(is_known, self.renumber(labels.given[ids]), ABSENT)
+        labels.verified[ids] = self.renumber(labels.verified[ids])
+        return labels
 
 
 def _composed(name: str) -> str:
@@ -143,7 +145,7 @@ def _composed(name: str) -> str:
 
 def _possible_sizes(dataset: Dataset) -> list[int]:
     """A run of format version 1 does not say how large its data set was, and an append of version 2 left no trace."""
-    shard_ends = np.flatnonzero(np.diff(dataset.shard)) + 1
+    shard_ends = dataset.shard_starts[dataset.shard_starts > 0]
     return list(dict.fromkeys([*dataset.sizes, *shard_ends.tolist()]))
 
 

@@ -1,7 +1,9 @@
 """The images that a run has trained on or held out, and how they and their copies are found in any data set."""
 
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from concurrent.futures import CancelledError
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,6 +17,7 @@ from fastnoisy.shards.fingerprints import Matcher
 from fastnoisy.shards.format import INDEX_SCHEMA, fingerprint_column, fingerprint_rows
 from fastnoisy.shards.grouping import NO_GROUP
 from fastnoisy.shards.user_groups import numbered
+from fastnoisy.storage.arrays import among, difference
 from fastnoisy.storage.files import local_copy
 from fastnoisy.storage.urls import Place
 from fastnoisy.training.splits import Splits
@@ -49,26 +52,31 @@ class SeenImages(ABC):
         # The column itself, since `dataset.groups` joins nothing through a sample that has left train as a leak.
         groups = numbered(dataset.source_column(dataset.manifest["settings"]["group_column"]))
         fellows = np.flatnonzero(np.isin(groups, groups[ids]) & (groups != NO_GROUP))
-        fellows = np.setdiff1d(fellows, dataset.split("train"), assume_unique=True)
+        fellows = difference(fellows, dataset.split("train"))
         asked = np.union1d(ids, fellows)
         trained = asked[self._has_trained_copy(dataset, asked)]
         return np.isin(ids, trained) | np.isin(groups[ids], groups[np.intersect1d(fellows, trained)])
 
     def _has_trained_copy(self, dataset: Dataset, ids: np.ndarray) -> np.ndarray:
-        copies = dataset.copies
-        related = np.flatnonzero(np.isin(copies, copies[ids]))
-        found = [related[self._has_digest(dataset.digests[related], trained=True)]]
+        own = dataset.take("copies", ids)
+        related, copies = dataset.members("copies", own)
+        is_found = self._has_image(dataset, related)
         if len(ids) and not self._are_grouped_in(dataset):
             matcher = Matcher(np.concatenate([rows for _, rows in dataset.fingerprint_blocks(related)]))
-            found += [related[np.unique(matcher.matches(rows)[:, 1])] for rows in self._trained_fingerprints()]
-        return np.isin(copies[ids], copies[np.concatenate(found)])
+            for rows in self._trained_fingerprints():
+                is_found[matcher.matches(rows)[:, 1]] = True
+        return np.isin(own, copies[is_found])
+
+    def _has_image(self, dataset: Dataset, ids: np.ndarray) -> np.ndarray:
+        """Return which of these whole groups' samples were trained on. One in each such group is enough."""
+        return self._has_digest(dataset.take("digests", ids), trained=True)
 
     def _has_digest(self, digests: np.ndarray, *, trained: bool) -> np.ndarray:
         wanted, places = np.unique(digests, return_inverse=True)
+        is_wanted = among(wanted)
         is_found = np.zeros(len(wanted), bool)
         for block in self._digests(trained=trained) if len(wanted) else ():
-            nearest = np.searchsorted(wanted, block).clip(max=len(wanted) - 1)
-            is_found[nearest[wanted[nearest] == block]] = True
+            is_found[np.searchsorted(wanted, block[is_wanted(block)])] = True
         return is_found[places]
 
 
@@ -80,7 +88,13 @@ class Divided(SeenImages):
     splits: Splits
 
     def _digests(self, *, trained: bool) -> Iterator[np.ndarray]:
-        yield self.splits.trained_digests(self.dataset) if trained else self.splits.val_digests(self.dataset)
+        return self.dataset.blocks_of("digests", self.splits.train if trained else self.splits.val)
+
+    def _has_image(self, dataset: Dataset, ids: np.ndarray) -> np.ndarray:
+        if dataset is not self.dataset:
+            return super()._has_image(dataset, ids)
+        train = self.splits.train  # equal digests share a group, so the ids tell as much, with no pass over train
+        return train[np.searchsorted(train, ids).clip(max=len(train) - 1)] == ids
 
     def _trained_fingerprints(self) -> Iterator[np.ndarray]:
         return (rows for _, rows in self.dataset.fingerprint_blocks(self.splits.train))
@@ -88,7 +102,7 @@ class Divided(SeenImages):
     def _are_grouped_in(self, dataset: Dataset) -> bool:
         return grouping_of(dataset) is not None and grouping_of(dataset) == grouping_of(self.dataset)
 
-    def write(self, path: Path) -> None:
+    def write(self, path: Path, stop: threading.Event | None = None) -> None:
         """Write what `Recorded` reads. Splitting the fingerprints' bytes lets their high ones compress."""
         encodings = {"fingerprint": "BYTE_STREAM_SPLIT"}
         with pq.ParquetWriter(
@@ -99,10 +113,12 @@ class Divided(SeenImages):
             column_encoding=encodings,
             write_page_checksum=True,
         ) as file:
-            used = np.union1d(self.splits.train, self.splits.val)
-            for ids, rows in self.dataset.fingerprint_blocks(used):
-                is_trained = ~np.isin(ids, self.splits.val)
-                file.write_table(pa.table([self.dataset.digests[ids], fingerprint_column(rows), is_trained], _SCHEMA))
+            for ids, is_trained in ((self.splits.train, True), (self.splits.val, False)):
+                for _, digests, rows in self.dataset.image_blocks(ids):
+                    if stop is not None and stop.is_set():
+                        raise CancelledError
+                    columns = [digests, fingerprint_column(rows), np.full(len(digests), is_trained)]
+                    file.write_table(pa.table(columns, _SCHEMA))
 
 
 @dataclass(frozen=True)

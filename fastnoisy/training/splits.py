@@ -13,10 +13,10 @@ from fastnoisy.settings import Settings
 from fastnoisy.shards.dataset import Dataset
 from fastnoisy.shards.format import ABSENT, TRAIN
 from fastnoisy.shards.labels import Labels
-from fastnoisy.shards.sides import LARGEST_GROUP_SHARE, draw_balanced, draw_groups
+from fastnoisy.shards.sides import draw_balanced, draw_groups
+from fastnoisy.storage.arrays import count_where, difference
+from fastnoisy.training.held_out import arrivals, hold_out, require_memory_to_sort
 
-_MOST_HELD_OUT = 5000
-_FEWEST_VERIFIED_HELD_OUT = 20
 _LAST_FORMAT_BY_ID = 2
 """Of runs and of data sets alike."""
 
@@ -51,7 +51,7 @@ def choose_splits(dataset: Dataset, settings: Settings, run_version: int | None 
             f"The train split of {dataset.folder} has {len(train)} samples. "
             "Mark more rows or folders of the source as train, and shard it again."
         )
-    if not len(dataset.labelled("train")):
+    if not count_where(len(dataset), dataset.is_labelled("train")):
         raise FastnoisyError(
             f"None of the {len(train)} training samples of {dataset.folder} has a class. "
             "Label some with `fastnoisy relabel`, or append labelled images."
@@ -62,18 +62,14 @@ def choose_splits(dataset: Dataset, settings: Settings, run_version: int | None 
     if not held_out and settings.train_fraction == 1:
         return Splits(train, val, held_out)
 
-    groups = dataset.groups
     # The index's own labels and class numbers, which no label version changes.
     labels = Labels(dataset.column("given"), dataset.column("verified"))
-    arrivals = _arrivals(dataset)
+    leaving = np.empty(0, np.int64)
     if held_out:
-        drawn = _draw_val(dataset, arrivals, labels, settings.seed)
-        val = np.intersect1d(drawn, dataset.labelled("train"), assume_unique=True)
-        train, *arrivals = (ids[~np.isin(groups[ids], groups[drawn])] for ids in (train, *arrivals))
+        val, leaving = hold_out(dataset, labels, settings.seed)
+        train = difference(train, leaving)
     if settings.train_fraction < 1:
-        strata = _strata(labels, len(dataset.manifest["classes"]))
-        kept = [_draw_share(dataset, ids, strata[ids], settings) for ids in arrivals]
-        train = train[np.isin(groups[train], np.concatenate(kept))]
+        train = _keep_share(dataset, train, leaving, labels, settings)
     if not (len(train) and len(val)):
         raise FastnoisyError(
             f"{dataset.folder} has too few different training images: {len(train)} are left for training and "
@@ -82,14 +78,19 @@ def choose_splits(dataset: Dataset, settings: Settings, run_version: int | None 
     return Splits(train, val, held_out)
 
 
-def _arrivals(dataset: Dataset) -> list[np.ndarray]:
-    """Return, for each call of `shard`, the training ids in the groups that it began, with any that left since."""
-    ids = np.flatnonzero(dataset.column("split") <= TRAIN)
-    calls = np.searchsorted(dataset.sizes, ids, side="right")
-    _, firsts, groups = np.unique(dataset.groups[ids], return_index=True, return_inverse=True)
-    is_first_call = calls == calls[firsts][groups]
-    ids, calls = ids[is_first_call], calls[is_first_call]
-    return np.split(ids, np.flatnonzero(np.diff(calls)) + 1)
+def _keep_share(
+    dataset: Dataset, train: np.ndarray, held_out: np.ndarray, labels: Labels, settings: Settings
+) -> np.ndarray:
+    """Return the ids of `train` that --train-fraction keeps."""
+    require_memory_to_sort(dataset, "--train-fraction", "Leave it out, or shard a part of the source")
+    groups = dataset.groups
+    strata = _strata(labels, len(dataset.manifest["classes"]))
+    everyone = np.flatnonzero(dataset.column("split") <= TRAIN)
+    kept = []
+    for _, places in arrivals(dataset, everyone, groups[everyone]):
+        ids = np.setdiff1d(everyone[places], held_out, assume_unique=True)
+        kept.append(_draw_share(dataset, ids, strata[ids], settings))
+    return train[np.isin(groups[train], np.concatenate(kept))]
 
 
 def _draw_share(dataset: Dataset, ids: np.ndarray, strata: np.ndarray, settings: Settings) -> np.ndarray:
@@ -98,49 +99,6 @@ def _draw_share(dataset: Dataset, ids: np.ndarray, strata: np.ndarray, settings:
         return draw_groups(groups, strata, settings.train_fraction, settings.seed, "fraction")
     count = settings.train_fraction * len(ids)
     return draw_balanced(groups, strata, count, np.ones(len(ids), bool), settings.seed, "fraction")
-
-
-def _draw_val(dataset: Dataset, arrivals: list[np.ndarray], labels: Labels, seed: int) -> np.ndarray:
-    """An append adds to val, from its own new groups, only where val has less than half of what the data now merits."""
-    val = np.empty(0, np.int64)
-    groups = dataset.groups
-    best = labels.best()
-    is_verified = labels.verified != ABSENT
-    samples = verified = 0
-    for arrived in arrivals:
-        ids = arrived[best[arrived] != ABSENT]
-        samples += len(ids)
-        verified += int(is_verified[ids].sum())
-        wants_verified, wanted = _val_size(samples, verified, len(dataset.manifest["classes"]))
-        pool, present = (part[is_verified[part] == wants_verified] for part in (ids, val))
-        if len(pool) and len(present) < wanted / 2:
-            count = min(wanted - len(present), _val_size(len(ids), int(is_verified[ids].sum()), 0)[1])
-            if dataset.has_user_groups:
-                drawn = _draw_user_groups(groups[pool], best[pool], count, groups[arrived], seed)
-            else:
-                _, members, sizes = np.unique(groups[pool], return_inverse=True, return_counts=True)
-                pool = pool[sizes[members] <= max(LARGEST_GROUP_SHARE * count, np.median(sizes))]
-                drawn = draw_groups(groups[pool], best[pool], count / len(pool), seed, "val")
-            val = np.concatenate([val, pool[np.isin(groups[pool], drawn)]])
-    return val
-
-
-def _draw_user_groups(
-    groups: np.ndarray, classes: np.ndarray, count: int, arrived: np.ndarray, seed: int
-) -> np.ndarray:
-    """Draw about `count` samples' groups. Their other samples leave train too, which should cost a tenth at most."""
-    affordable = len(groups) * len(arrived) / np.isin(arrived, groups).sum() / 10
-    drawn = draw_balanced(groups, classes, min(count, affordable), np.ones(len(groups), bool), seed, "val")
-    if len(drawn):
-        return drawn
-    numbers, sizes = np.unique(groups, return_counts=True)
-    return numbers[[sizes.argmin()]]  # every group is far larger than val should be
-
-
-def _val_size(samples: int, verified: int, classes: int) -> tuple[bool, int]:
-    """Return whether there are enough verified samples to hold out, and how many samples to hold out."""
-    has_enough = verified // 5 >= max(_FEWEST_VERIFIED_HELD_OUT, classes) or verified >= samples / 2
-    return has_enough, max(1, min(verified // 5 if has_enough else samples, samples // 10, _MOST_HELD_OUT))
 
 
 def _strata(labels: Labels, classes: int) -> np.ndarray:

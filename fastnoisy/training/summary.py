@@ -19,7 +19,7 @@ def describe_setup(job: Job, evaluator: Evaluator, val: np.ndarray) -> dict[str,
     settings = job.settings
     dataset = job.dataset
     labels = job.labels
-    used = {"given": len(labels.with_given()), "verified": len(labels.with_verified())}
+    used = labels.counts()
     others = {"reviewed": labels.reviewed}
     if job.method.uses_teacher:
         others["unlabelled"] = labels.unlabelled

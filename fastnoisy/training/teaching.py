@@ -54,7 +54,7 @@ def publish_teacher(evaluator: Evaluator, val: np.ndarray, folder: RunFolder) ->
     scored = val[headline_samples(evaluator.dataset, val)[0]]
     features = stored_features(evaluator.dataset, scored, encoder, world)
     predicted = [torch.nn.functional.linear(rows.float(), *head).argmax(1) for _, rows in features.blocks(scored)]
-    accuracy = float((torch.cat(predicted).cpu().numpy() == evaluator.dataset.labels.best()[scored]).mean())
+    accuracy = float((torch.cat(predicted).cpu().numpy() == evaluator.dataset.labels.best(scored)).mean())
 
     def save() -> None:
         classifier = Classifier(encoder.backbone, len(head[1]))

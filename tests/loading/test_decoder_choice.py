@@ -49,7 +49,7 @@ def test_the_cache_changes_no_weight_on_two_ranks(data, tmp_path):
 
 def test_a_cache_that_does_not_fit_is_left_off_or_refused(data, tmp_path, monkeypatch):
     monkeypatch.setattr(decoder_choice, "_SMALL", 1000)
-    monkeypatch.setattr(decoder_choice, "_available_memory", lambda: 1000)
+    monkeypatch.setattr(decoder_choice, "available_memory", lambda: 1000)
     with pytest.raises(FastnoisyError, match="--cache on needs"):
         fastnoisy.train(data, tmp_path / "run", cache="on", **TINY)
     assert not (tmp_path / "run").exists()
