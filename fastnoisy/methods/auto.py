@@ -18,11 +18,11 @@ from torch.nn import functional as F
 from fastnoisy.features import Encoder
 from fastnoisy.loading.batches import Batch, Stream, to_device
 from fastnoisy.methods.base import VERIFIED_FOR_EACH_CLASS, Method, Services, Stage, Tensors, cross_entropy, one_hot
-from fastnoisy.methods.confusion import check_size
 from fastnoisy.methods.skipping import Skipping
 from fastnoisy.methods.target_table import TargetTable
 from fastnoisy.methods.teacher import TARGET_WIDTH, Teacher
 from fastnoisy.models.backbone import Backbone
+from fastnoisy.models.bayes_expert import BayesExpert
 from fastnoisy.models.classifier import Classifier
 from fastnoisy.posterior import Beliefs, Samples, choose_fitted, fit_linear_head, fit_pooled
 from fastnoisy.settings import Settings
@@ -61,19 +61,6 @@ class Student(Classifier):
         return self.head(features), self.projection(features)
 
 
-class BayesExpert(nn.Module):
-    """Corrects a prediction with the given label, as the posterior does."""
-
-    evidence: torch.Tensor
-
-    def __init__(self, classes: int) -> None:
-        super().__init__()
-        self.register_buffer("evidence", torch.zeros(classes, classes))
-
-    def forward(self, logits: torch.Tensor, given: torch.Tensor) -> torch.Tensor:
-        return logits + self.evidence[given]
-
-
 class Auto(Method):
     uses_verified = True
     uses_teacher = True
@@ -89,10 +76,6 @@ class Auto(Method):
     def build_module(self, backbone: Backbone) -> Student:
         imitates = self.settings.has_teacher and self.settings.auto.imitation > 0
         return Student(backbone, self.classes, imitates=imitates)
-
-    @classmethod
-    def check(cls, labels: Labels, classes: int) -> None:
-        check_size("auto", classes)
 
     def prepare(self, labels: Labels, services: Services) -> None:
         settings = self.settings
@@ -198,9 +181,8 @@ class Auto(Method):
                 features.append(self.services.features(ids))
             return [Samples.of(each, ids, self.labels) for each in features]
 
-        def store(ids: np.ndarray, chunk: list[Samples]) -> None:
-            posterior = model.posterior(chunk).dense(self.classes)
-            write(ids, self.targets.read(ids).lerp(posterior, share))
+        def store(ids: np.ndarray, posterior: Beliefs) -> None:
+            write(ids, self.targets.read(ids).lerp(posterior.dense(self.classes), share))
 
         fitted = choose_fitted(self.ids, self.labels, self.classes, self.settings.seed)
         fitted_views = views(fitted)
@@ -208,7 +190,8 @@ class Auto(Method):
         self.services.cluster.average(model.tensors())  # a GPU's sums differ in their last bits
         share = _REFRESHED_SHARE if self.has_posterior else 1.0
         if not self.has_posterior:
-            self.expert.evidence.copy_(model.trust * model.confusion.T.log())
+            self.expert.assign(model.confusion, model.trust)
+            self.expert.agree(self.services.cluster)
             self.teacher_share.fill_(model.shares[0] if self.teacher is not None else 0)
             self.services.cluster.average([self.teacher_share])
         rows = _CHUNK_ELEMENTS // max(self.classes, self.module.backbone.features)
@@ -216,9 +199,10 @@ class Auto(Method):
         with self.targets.rewriting() as write:
             for start in range(0, len(fitted), rows):
                 chunk = slice(start, start + rows)
-                store(fitted[chunk], [Samples(*(column[chunk] for column in view)) for view in fitted_views])
+                store(fitted[chunk], model.fitted.rows(chunk))
             for start in range(0, len(others), rows):
-                store(others[start : start + rows], views(others[start : start + rows]))
+                ids = others[start : start + rows]
+                store(ids, model.posterior(views(ids)))
         return fitted, fitted_views[-1].features
 
     def _start_student(self, ids: np.ndarray, features: torch.Tensor) -> None:

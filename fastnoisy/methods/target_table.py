@@ -66,19 +66,20 @@ class TargetTable(nn.Module):
 
     @contextmanager
     def rewriting(self) -> Iterator[Callable[[np.ndarray, torch.Tensor], None]]:
-        """Yield `write(ids, dense_rows)`, for which every rank has the same rows. A row that is not written becomes 0.
+        """Yield `write(ids, dense_rows)`, which every rank calls with the same ids. A row that is not written is 0.
 
-        Until the block ends, the table still reads as it did.
+        Until the block ends, the table still reads as it did. All nodes take rank 0's rows, since GPUs differ in their
+        sums' last bits, and the ranks must agree on every choice that they make from the table.
         """
         width = kept_width(self.samples, self.classes)
         names = ["values"] if width == self.classes else ["values", "columns"]
         new, own = self._allocate(names, width)
 
         def write(ids: np.ndarray, rows: torch.Tensor) -> None:
-            if own:
-                parts = dict(zip(names, compress(rows, width), strict=True))
-                for name in own:
-                    new[name][ids] = parts[name].cpu().numpy()
+            for name, part in zip(names, compress(rows, width), strict=True):
+                agreed = self.world.sum(part.contiguous() if self.world.is_main else part.new_zeros(part.shape))
+                if name in own:
+                    new[name][ids] = agreed.cpu().numpy()
 
         yield write
         self.world.collect(lambda: None)  # the node's other ranks wait for the one that writes

@@ -35,8 +35,6 @@ JUNK = -2
 """In a source's labels and in decisions: the image is in none of the classes. `Labels` has a flag for it instead."""
 
 MAX_CLASSES = 100_000
-MAX_SAMPLES = 1_000_000_000
-"""Ten times the most that was measured. A node then maps 50 GB of arrays."""
 
 INDEX_SCHEMA = pa.schema(
     [

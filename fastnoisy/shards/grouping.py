@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from fastnoisy.shards.copy_search import copy_pairs
-from fastnoisy.shards.format import LEFT_OUT, TEST, TRAIN, VAL, fingerprint_column
+from fastnoisy.shards.format import LEFT_OUT, TEST, TRAIN, VAL
 
 NO_GROUP = -1
 
@@ -21,8 +21,6 @@ def find_groups(
     `settled` has the groups of the first samples, which stay as they are.
     """
     numbers, firsts, images = np.unique(digests, return_index=True, return_inverse=True)
-    if isinstance(fingerprints, np.ndarray):
-        fingerprints = pa.chunked_array([fingerprint_column(fingerprints)])
     pairs = copy_pairs(fingerprints, firsts)
     pairs = pairs[(firsts[pairs] >= len(settled)).any(1)]
     groups = np.full(len(numbers), NO_GROUP)

@@ -9,14 +9,18 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from fastnoisy.errors import FastnoisyError
-from fastnoisy.shards.format import ABSENT, MAX_SAMPLES, footer_sha256
+from fastnoisy.shards.format import ABSENT, footer_sha256
 from fastnoisy.shards.readers import LocalReader, RemoteReader
 from fastnoisy.storage import arrays
+from fastnoisy.storage.spilling import spilled
+from fastnoisy.storage.text_table import check_row_count
 from fastnoisy.storage.urls import Place
 
 RESTORE = "Restore it from a copy, or shard the source again."
 _READ_BUFFER = 2**20
 """Bytes. Without one, Arrow holds each column of a whole row group."""
+_WIDE_ROWS = 2**13
+"""In a block with fingerprints: 1 MB."""
 
 
 class Index:
@@ -29,8 +33,7 @@ class Index:
                 raise self._damage("does not match its checksum")
             self.rows: int = file.metadata.num_rows
             self.names: list[str] = file.schema_arrow.names
-        if self.rows > MAX_SAMPLES:
-            raise FastnoisyError(f"{folder} has {self.rows:,} samples, and the limit is {MAX_SAMPLES:,}. Shard a part.")
+        check_row_count(folder, self.rows, "samples")
 
     def _damage(self, fault: str) -> FastnoisyError:
         return FastnoisyError(f"The data set is damaged: {self._path} {fault}. {RESTORE}")
@@ -55,12 +58,16 @@ class Index:
             raise self._damage(f"cannot be read ({error})") from error
 
     def table(self, names: Sequence[str]) -> pa.Table:
-        with self.open() as (file, _), self._reading():
-            return file.read(list(names) or None)
+        """A long table is mapped from a temporary file."""
+        with self.open() as (file, _):
+            return spilled(pa.Table.from_batches([batch]) for batch in self._batches(file, names or self.names))
 
-    def _batches(self, file: pq.ParquetFile, names: Sequence[str], groups: list[int] | None = None) -> Iterator[Any]:
+    def _batches(
+        self, file: pq.ParquetFile, names: Sequence[str], groups: list[int] | None = None
+    ) -> Iterator[pa.RecordBatch]:
+        rows = min(arrays.BLOCK, _WIDE_ROWS) if "fingerprint" in names else arrays.BLOCK
         with self._reading():
-            yield from file.iter_batches(arrays.BLOCK, groups, list(names), use_threads=False)
+            yield from file.iter_batches(rows, groups, list(names), use_threads=False)
         pa.default_memory_pool().release_unused()
 
     def column(self, name: str) -> np.ndarray:

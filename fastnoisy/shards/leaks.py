@@ -7,8 +7,9 @@ import numpy as np
 import pyarrow as pa
 
 from fastnoisy.console import say
-from fastnoisy.shards.format import JOINED_GROUP_COLUMN, LEFT_OUT, SPLITS, TRAIN, fingerprint_rows
+from fastnoisy.shards.format import JOINED_GROUP_COLUMN, LEFT_OUT, SPLITS, TRAIN
 from fastnoisy.shards.grouping import NO_GROUP, find_bridging, find_groups, find_leaks, join_groups
+from fastnoisy.storage.spilling import as_array, take_cells
 
 Cause = Literal["copy", "bridge", "group"]
 _MESSAGES: dict[Cause, str] = {
@@ -31,21 +32,19 @@ def separate(
     index: pa.Table, first_new: int, user_groups: np.ndarray | None, *, keep_leaks: bool
 ) -> tuple[pa.Table, list[Leak]]:
     """Fill in the groups from `first_new` on, and take what leaks out of every split. Those samples keep their ids."""
-    digests = index["digest"].to_numpy()
+    digests = as_array(index["digest"])
     split = index["split"].to_numpy().copy()
     leaks: list[Leak] = []
 
     def take_out(twins: dict[int, int], cause: Cause) -> None:
         ids = np.array(list(twins.items()), np.int64).reshape(-1, 2)
         ids = ids[split[ids[:, 0]] != LEFT_OUT]
-        keys, others = (index["key"].take(column).to_pylist() for column in ids.T)
+        keys, others = (take_cells(index["key"], column).to_pylist() for column in ids.T)
         for key, other, left in zip(keys, others, split[ids[:, 0]].tolist(), strict=True):
             leaks.append(Leak(key, other, SPLITS[left], cause))
         split[ids[:, 0]] = LEFT_OUT
 
-    copies, bridges = find_groups(
-        digests, fingerprint_rows(index["fingerprint"]), index["group"][:first_new].to_numpy()
-    )
+    copies, bridges = find_groups(digests, index["fingerprint"], index["group"][:first_new].to_numpy())
     columns = {"split": split, "group": copies}
     if not keep_leaks:
         take_out(find_leaks(split, copies, bridges, first_new), "copy")
@@ -66,10 +65,10 @@ def separate(
 
 def kept_out(index: pa.Table, leaked: list[tuple[str, int]]) -> list[Leak]:
     """Name the twins of the training images that never entered a shard, preferring test's."""
-    digests = index["digest"].to_numpy()
+    digests = as_array(index["digest"])
     ids = np.flatnonzero(np.isin(digests, [twin for _, twin in leaked]))
     ids = ids[np.argsort(index["split"].to_numpy()[ids], kind="stable")]
-    keys = dict(zip(digests[ids].tolist(), index["key"].take(ids).to_pylist(), strict=True))
+    keys = dict(zip(digests[ids].tolist(), take_cells(index["key"], ids).to_pylist(), strict=True))
     return [Leak(key, keys[twin], "train") for key, twin in leaked]
 
 

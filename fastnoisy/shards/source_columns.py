@@ -7,6 +7,7 @@ import pyarrow.parquet as pq
 
 from fastnoisy.errors import FastnoisyError, unknown
 from fastnoisy.storage.files import atomic, file_entry, local_copy
+from fastnoisy.storage.spilling import write_parquet
 from fastnoisy.storage.table_reading import column_name
 from fastnoisy.storage.urls import Place
 
@@ -14,7 +15,7 @@ from fastnoisy.storage.urls import Place
 def write_columns(path: Place, table: pa.Table, first_id: int) -> dict[str, Any]:
     """Write the columns of the samples from `first_id` on, and return the manifest's entry."""
     with atomic(path) as temporary:
-        pq.write_table(table, temporary, compression="zstd", write_page_checksum=True)
+        write_parquet(table, temporary, compression="zstd", write_page_checksum=True)
         return file_entry(path.name, temporary) | {"first_id": first_id, "columns": table.column_names}
 
 

@@ -19,6 +19,8 @@ SMALLEST_SHARED = 2**22
 """Bytes. A smaller array stays in the process's own memory."""
 BLOCK = 2**16
 """Rows. A block's temporary arrays fit in a core's cache."""
+_WRITTEN_AT_ONCE = 2**16
+"""Bytes. Linux caches, maps and evicts a file in pieces as large as its writes, and a batch reads rows all over it."""
 _SLOTS_FOR_EACH = 16
 """In the table of `among`. At most one value in 16 then passes it by chance."""
 _MOST_READ_WHOLE = 2**20
@@ -42,7 +44,9 @@ def shared(key: str, count: int, dtype: Any, pieces: Pieces) -> np.ndarray:
 
     def fill(file: BinaryIO) -> None:
         for piece in pieces():
-            file.write(np.ascontiguousarray(piece, dtype))
+            content = np.ascontiguousarray(piece, dtype).view(np.uint8)
+            for start in range(0, len(content), _WRITTEN_AT_ONCE):
+                file.write(content[start : start + _WRITTEN_AT_ONCE].data)
 
     if file := _node_file(f"{key} {count} {dtype}", count * dtype.itemsize, fill):
         return np.ndarray(count, dtype, file.map(mmap.ACCESS_COPY))

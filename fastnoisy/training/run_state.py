@@ -8,6 +8,7 @@ import torch
 from fastnoisy.distributed.world import World
 from fastnoisy.methods.base import Method
 from fastnoisy.methods.target_table import TargetTable
+from fastnoisy.models.bayes_expert import upgrade_experts
 from fastnoisy.training.averaging import STEPS_BETWEEN_UPDATES, WeightAverage
 from fastnoisy.training.checkpoints import Position, State, copied, prefixed, section
 from fastnoisy.training.engines.base import Engine
@@ -98,6 +99,10 @@ class RunState:
     def _target_tables(self) -> dict[str, TargetTable]:
         modules = self._method.state.named_modules()
         return {f"method/{name}.": module for name, module in modules if isinstance(module, TargetTable)}
+
+    def upgrade(self, state: dict[str, torch.Tensor]) -> None:
+        """Put the weights in a checkpoint of an earlier format version into their present form, in place."""
+        upgrade_experts(self._method.extras, state, f"weights/{EXTRAS}")
 
     def load(self, state: State, position: Position) -> None:
         """Take back what `gather` and `lasting` gave, in one mapping."""

@@ -37,6 +37,7 @@ class Saver:
         if not path.is_file():
             raise FastnoisyError(f"Rank {self._world.rank} cannot see {path}. Put RUN on shared storage, or at a URL.")
         saved, position = checkpoints.read(path)
+        self._state.upgrade(saved)
         checkpoints.check_fit(path, checkpoints.section("weights/", saved), self._state.weights())
         attached = attachments.named_by(path)
         with ExitStack() as downloads:

@@ -9,6 +9,7 @@ from fastnoisy.distributed.world import World, join_world
 from fastnoisy.errors import FastnoisyError, unknown
 from fastnoisy.features import Encoder, default_encoder
 from fastnoisy.methods.base import Method
+from fastnoisy.models.bayes_expert import upgrade_experts
 from fastnoisy.shards.dataset import Dataset
 from fastnoisy.storage.urls import PathLike
 from fastnoisy.training import checkpoints
@@ -48,6 +49,7 @@ class Trained:
         method = build_method(settings, len(record["classes"]), world, pretrained=False, architecture=architecture)
         weights, position = checkpoints.read(files[checkpoint])
         network = method.module.state_dict() | method.extras.state_dict(prefix=EXTRAS)
+        upgrade_experts(method.extras, weights, EXTRAS)
         checkpoints.check_fit(files[checkpoint], weights, network)
         method.extras.load_state_dict(checkpoints.section(EXTRAS, weights))
         method.module.load_state_dict({name: weights[name] for name in method.module.state_dict()})

@@ -17,10 +17,9 @@ import fastnoisy
 from fastnoisy import FastnoisyError
 from fastnoisy.settings import Settings
 from fastnoisy.shards import dataset as dataset_module
-from fastnoisy.shards import index_reading
 from fastnoisy.shards.dataset import Dataset
 from fastnoisy.shards.format import index_entry
-from fastnoisy.storage import arrays, room
+from fastnoisy.storage import arrays, room, text_table
 from fastnoisy.training import held_out
 from fastnoisy.training.run_folder import RunFolder
 from fastnoisy.training.seen import Divided
@@ -112,8 +111,8 @@ def test_what_is_too_large_is_refused_before_anything_is_written(data, tmp_path,
     monkeypatch.setattr(room, "available_memory", lambda: 1000)
     with pytest.raises(FastnoisyError, match="--train-fraction on 104 samples needs"):
         train(data, tmp_path / "run", train_fraction=0.5)
-    monkeypatch.setattr(index_reading, "MAX_SAMPLES", 100)
-    with pytest.raises(FastnoisyError, match="has 104 samples, and the limit is 100"):
+    monkeypatch.setattr(text_table, "MAX_ROWS", 100)
+    with pytest.raises(FastnoisyError, match="has 104 samples or more, and the limit is 100"):
         train(data, tmp_path / "run")
     assert not (tmp_path / "run").exists()
 
