@@ -162,7 +162,7 @@ def _csv_rows(
                     )
                 cells = cells[:width] + [""] * (width - len(cells))
             # The header comes again where tables were joined end to end, perhaps with its byte order mark.
-            is_header = cells[1:] == header[1:] and cells[0].strip('\ufeff"') == header[0]
+            is_header = cells[0].strip('\ufeff"') == header[0] and cells[1:] == header[1:]
             if not is_header and "".join(cells).strip(" \t-=:`"):  # nor is a rule or a code fence a row
                 yield line, cells
     except csv.Error as error:

@@ -8,6 +8,8 @@ from fastnoisy.storage.urls import Place
 
 RECORDS = (MANIFEST, "run.json", "audit.json", "config.json")
 """Of a data set, a run, an audit and an export."""
+OWN_NAMES = frozenset((UNFINISHED, *RECORDS))
+"""A folder with none of these is not ours."""
 _MARKS = {"fastnoisy", "issues_sha256"}
 """The fields by which an export's and an audit's record are known. The others name their format."""
 
@@ -19,7 +21,7 @@ def is_own_folder(folder: Place, names: Collection[str]) -> bool:
 
 def own_names(folder: Place) -> list[str]:
     """Return the names that matter to `is_own_folder`, without listing the folder."""
-    return [name for name in (UNFINISHED, *RECORDS) if (folder / name).exists()]
+    return [name for name in OWN_NAMES if (folder / name).exists()]
 
 
 def _is_own_record(path: Place) -> bool:

@@ -11,7 +11,7 @@ from pathlib import Path
 from fastnoisy.console import say
 from fastnoisy.errors import FastnoisyError
 from fastnoisy.shards.sources.names import has_image_extension, is_clutter, may_be_image, split_folders
-from fastnoisy.shards.sources.own_folders import is_own_folder, own_names
+from fastnoisy.shards.sources.own_folders import OWN_NAMES, is_own_folder, own_names
 from fastnoisy.storage.texts import NOT_FOUND, Texts
 from fastnoisy.storage.urls import Place, Url
 
@@ -99,26 +99,28 @@ def _walk(root: str, wanted: Wanted | None = None) -> Iterator[str]:
         listing = _entries(above[-1], is_forgiving=wanted is not None)
         entries = list(itertools.islice(listing, _ENTRIES_AT_ONCE))
         is_own = is_own_folder if wanted else _is_passed_over
-        names = [name for name, _ in entries] if len(entries) < _ENTRIES_AT_ONCE else own_names(Path(above[-1]))
-        if prefix and is_own(Path(root, prefix), names):
+        names = [entry.name for entry, _ in entries] if len(entries) < _ENTRIES_AT_ONCE else own_names(Path(above[-1]))
+        if prefix and not OWN_NAMES.isdisjoint(names) and is_own(Path(root, prefix), names):
             continue
-        for name, is_folder in itertools.chain(entries, listing):
+        for entry, is_folder in itertools.chain(entries, listing):
+            name = entry.name
             if is_clutter(name):
                 continue
             if not is_folder:
                 yield prefix + name
             elif wanted is None or wanted(prefix + name):
-                target = os.path.realpath(os.path.join(above[-1], name))
+                # Resolving a path costs a system call for each of its parts.
+                target = os.path.realpath(entry.path) if entry.is_symlink() else entry.path
                 if target not in above:
                     pending.append((f"{prefix}{name}/", (*above, target)))
 
 
-def _entries(folder: str, *, is_forgiving: bool) -> Iterator[tuple[str, bool]]:
-    """Yield each name, and whether it is a folder's."""
+def _entries(folder: str, *, is_forgiving: bool) -> Iterator[tuple[os.DirEntry[str], bool]]:
+    """Yield each entry, and whether it is a folder or a link to one."""
     try:
         with os.scandir(folder) as listing:
             for entry in listing:
-                yield entry.name, entry.is_dir()
+                yield entry, entry.is_dir()
     except OSError:
         if not is_forgiving:
             raise
