@@ -82,7 +82,7 @@ def open_lines(path: Place) -> Iterator[TextIO]:
         if os.fstat(file.fileno()).st_size > MAX_ROWS:
             count = 0
             while chunk := file.buffer.read(2**20):
-                count += np.count_nonzero(np.frombuffer(chunk, np.uint8) == ord("\n"))
+                count += chunk.count(b"\n")
                 check_row_count(path, count, "lines")
             file.seek(0)
         yield file
