@@ -9,13 +9,13 @@ import numpy as np
 
 from fastnoisy.auditing.evidence import Evidence, evidence_from_file, ids_in_splits
 from fastnoisy.auditing.examination import examine, labels_to_fit
+from fastnoisy.auditing.limits import check_size
 from fastnoisy.auditing.outputs import CHECKSUMS, FILES, FINDINGS, SKETCHES, SUMMARY, audit_output
 from fastnoisy.auditing.report import write_report
 from fastnoisy.auditing.tables import write_duplicates, write_issues
 from fastnoisy.distributed.world import join_world
 from fastnoisy.errors import FastnoisyError
 from fastnoisy.features import stored_features
-from fastnoisy.posterior import MAX_CLASSES
 from fastnoisy.settings import AuditSettings, validate
 from fastnoisy.shards.dataset import Dataset
 from fastnoisy.storage.files import sha256, write_json
@@ -76,8 +76,7 @@ def _settings(options: dict[str, Any]) -> AuditSettings:
 
 
 def _check_dataset(dataset: Dataset, split: str) -> None:
-    if len(dataset.classes) > MAX_CLASSES:
-        raise FastnoisyError(f"An audit takes up to {MAX_CLASSES} classes, not {len(dataset.classes)}.")
+    check_size(len(dataset), len(dataset.classes))
     if not len(dataset.split(split)):
         raise FastnoisyError(f"{dataset.folder} has no {split} split. `fastnoisy inspect` lists those that it has.")
     labels_to_fit(dataset, split, ids_in_splits(dataset))  # it fails before the features are computed

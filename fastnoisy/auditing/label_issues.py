@@ -1,16 +1,16 @@
 """`find_label_issues`: the audit's ranking for arrays, and the checks of a user's own features and probabilities."""
 
-import hashlib
 from functools import partial
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
+from xxhash import xxh3_64_intdigest
 
+from fastnoisy.auditing.limits import check_size
 from fastnoisy.auditing.matrices import matrix_parts
 from fastnoisy.auditing.ranking import rank_labels, rank_probabilities
 from fastnoisy.errors import FastnoisyError
-from fastnoisy.posterior import MAX_CLASSES
 from fastnoisy.shards.format import ABSENT
 from fastnoisy.shards.labels import Labels
 
@@ -33,14 +33,16 @@ def find_label_issues(
         raise FastnoisyError("Pass exactly one of features= and probabilities=.")
     values, has_label = _read_labels(labels)
     names, numbers = np.unique(values, return_inverse=True)
+    check_size(len(has_label), len(names))  # before the matrix is read
     if probabilities is not None:
         matrix = check_probabilities(probabilities, len(has_label))
+        check_size(len(has_label), matrix.shape[1])
         names = _column_names(names, matrix.shape[1])
         numbers = np.searchsorted(names, values)
     else:
         matrix = check_features(features, len(has_label))
-    if not 2 <= len(names) <= MAX_CLASSES:
-        raise FastnoisyError(f"The labels must have from 2 to {MAX_CLASSES} classes, and these have {len(names)}.")
+    if len(names) < 2:
+        raise FastnoisyError("The labels must have at least 2 classes, and these have only one.")
 
     given = np.full(len(has_label), ABSENT)
     given[has_label] = numbers
@@ -113,8 +115,13 @@ def _as_array(values: object) -> np.ndarray:
 
 def _read_labels(labels: object) -> tuple[np.ndarray, np.ndarray]:
     """Return the labels that are there, as integers or as strings, and which samples have one."""
+    labels = _as_array(labels) if isinstance(labels, torch.Tensor) else labels
+    if isinstance(labels, np.ndarray) and labels.dtype.kind == "i" and labels.ndim == 1:
+        has_label = labels >= 0
+        if has_label.any() and labels.min() >= ABSENT:  # nothing to complain of, so no Python object for each sample
+            return labels[has_label].astype(np.int64), has_label
     # As objects, since numpy would turn the -1 in ["cat", -1] into a string.
-    items = np.asarray(_as_array(labels) if isinstance(labels, torch.Tensor) else labels, dtype=object)
+    items = np.asarray(labels, dtype=object)
     if items.ndim != 1:
         raise FastnoisyError(
             f"labels must be a flat list with one label for each sample, but its shape is {items.shape}. "
@@ -160,6 +167,6 @@ def _column_names(used: np.ndarray, columns: int) -> np.ndarray:
 
 def _copies(features: np.ndarray) -> np.ndarray:
     """Return a number for each row, which equal rows share, so that a copy does not vouch for its original."""
-    digests = np.array([hashlib.blake2b(row.tobytes(), digest_size=8).digest() for row in features], "S8")
+    digests = np.fromiter((xxh3_64_intdigest(row.tobytes()) for row in features), np.uint64, len(features))
     _, firsts, inverse = np.unique(digests, return_index=True, return_inverse=True)
     return firsts[inverse]

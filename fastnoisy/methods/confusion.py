@@ -11,11 +11,6 @@ _PRIOR_STRENGTHS = 2.0 ** np.arange(10)
 """The candidates for a row's pseudo-counts: from 1, which leaves the counts nearly as they are, to 512."""
 
 
-def check_size(method: str, classes: int) -> None:
-    if classes > 10_000:
-        raise FastnoisyError(f"{method} takes up to 10000 classes, not {classes}. Use --method dat or elr.")
-
-
 def check_pairs(method: str, labels: Labels) -> None:
     """Fail unless some samples have both a given and a verified label, from which T can be counted."""
     if not len(labels.without_reviewed().with_both()):

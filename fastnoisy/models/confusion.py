@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import chain
 
 import torch
 
@@ -12,8 +13,8 @@ EXACT_UP_TO = 1024
 """With so few classes, a table of every pair takes 4 MB at most. It is the fastest index, and no pair is left out."""
 MOST_MISTAKES = 63
 """With more classes, the wrong labels of a class that are told apart where a row has a fixed size."""
-_NEGLIGIBLE = 0.01
-"""With more classes, a smaller share of a sample goes to its row's floor. So a sample lists only a few cells."""
+_NEGLIGIBLE = 1e-4
+"""With more classes, a smaller share of a sample goes to its row's floor. On CIFAR-100, ten times this costs F1."""
 _SLOTS_FOR_EACH_CELL = 16
 """In the filter that spares most pairs the search. One in so many of the unlisted pairs gets through."""
 
@@ -52,23 +53,31 @@ class Confusion:
         return cls(sum_by(true[right], weights[right], classes), rest / (classes - 1), cells, excess)
 
     @classmethod
-    def of_rows(cls, blocks: Iterable[torch.Tensor]) -> "Confusion":
-        """Take a dense matrix, some rows at a time. Of many classes, a row's smaller entries become its floor."""
-        parts = []
-        start = 0
-        for block in blocks:
-            classes = block.shape[1]
-            true = torch.arange(start, start + len(block), device=block.device)[:, None]
-            start += len(block)
-            wrong = block.scatter(1, true, 0)
-            kept = classes - 1 if classes <= EXACT_UP_TO else min(MOST_MISTAKES, classes - 1)
-            values, given = wrong.topk(kept)
-            floor = wrong.scatter_(1, given, 0).sum(1) / max(classes - 1 - kept, 1)
-            excess = values - floor[:, None]
-            is_listed = excess > 0
-            listed = _add_up((true * classes + given)[is_listed], excess[is_listed])
-            parts.append((block.gather(1, true)[:, 0], floor, *listed))
-        return cls(*map(torch.cat, zip(*parts, strict=True)))
+    def of_rows(cls, blocks: Iterable[torch.Tensor], rows: torch.Tensor | None = None) -> "Confusion":
+        """Take a dense matrix, some rows at a time. Of many classes, a row's smaller entries become its floor.
+
+        If the blocks have only some of the rows, `rows` says which. The others are those of the identity.
+        """
+        blocks = iter(blocks)
+        first = next(blocks)
+        classes = first.shape[1]
+        kept = classes - 1 if classes <= EXACT_UP_TO else min(MOST_MISTAKES, classes - 1)
+        numbers = torch.arange(classes, device=first.device)
+        rows = numbers if rows is None else rows
+        # They are made first: small results that stay between the blocks would keep those from reusing their memory.
+        diagonal = first.new_ones(classes)
+        floor = first.new_zeros(classes)
+        values = first.new_zeros(classes, kept)
+        given = numbers.new_zeros(classes, kept)
+        for block in chain([first], blocks):
+            true, rows = rows.tensor_split([len(block)])
+            diagonal[true] = block.gather(1, true[:, None])[:, 0]
+            wrong = block.scatter(1, true[:, None], 0)
+            values[true], given[true] = wrong.topk(kept)
+            floor[true] = wrong.scatter_(1, given[true], 0).sum(1) / max(classes - 1 - kept, 1)
+        excess = values - floor[:, None]
+        is_listed = excess > 0
+        return cls(diagonal, floor, *_add_up((numbers[:, None] * classes + given)[is_listed], excess[is_listed]))
 
     @property
     def classes(self) -> int:
@@ -110,10 +119,6 @@ class Confusion:
         table.view(-1)[self.cells] += self.excess
         table.diagonal().copy_(self.diagonal)
         return table
-
-    @property
-    def T(self) -> torch.Tensor:
-        return self.dense().T
 
     def at(self, true: torch.Tensor, given: torch.Tensor) -> torch.Tensor:
         """Return the entries [true, given]. The two tensors are broadcast to one shape."""

@@ -18,6 +18,8 @@ sample's own, which would otherwise be the evidence for its own mistake."""
 _LOOK_ALIKE_SHARE = 0.5
 """Likelihood cannot tell a labeller's confusion of two look-alike classes from the head's, and would give all of it to
 the head. So at full coupling, this share of the wrong labels is dealt out as the head's confusions are."""
+_ROWS_AT_A_TIME = 16_384
+"""A look-up in T takes several times the memory of its result."""
 
 
 class Labeller(NamedTuple):
@@ -30,8 +32,11 @@ class Labeller(NamedTuple):
     def log_likelihood(self, candidates: torch.Tensor, given: torch.Tensor) -> torch.Tensor:
         """Return log P(given | candidate), which is 0 for a sample with no given label. The last candidate is junk."""
         given = given[:, None]
-        likelihood = torch.cat([self.confusion.at(candidates[:, :-1], given.clamp(min=0)), self.on_junk[given]], 1)
-        return likelihood.log() * (given != ABSENT)
+        likelihood = self.on_junk[given].repeat(1, candidates.shape[1])
+        for start in range(0, len(given), _ROWS_AT_A_TIME):
+            rows = slice(start, start + _ROWS_AT_A_TIME)
+            likelihood[rows, :-1] = self.confusion.at(candidates[rows, :-1], given[rows].clamp(min=0))
+        return likelihood.log_().mul_(given != ABSENT)
 
     def posterior(self, logits: Beliefs, given: torch.Tensor, trust: torch.Tensor | float = 1) -> Beliefs:
         """Bayes' rule: return probabilities proportional to exp(logits) P(given | true) ^ trust."""

@@ -3,6 +3,7 @@
 They are linear discriminants with a shrunk covariance: these have a closed form, and wrong labels hardly turn them.
 """
 
+import warnings
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -19,9 +20,6 @@ _LEAST_VARIANCE = 1e-2
 """Of a point's squared length, which is 1. It keeps a covariance invertible when each class's samples are all alike."""
 _EMPTY_CLASS = 1e-6
 """Added to a class's weight, so that an empty class has its mean at the centre."""
-_MOST_GATHERED = 500_000
-"""Weights that are gathered at a time: 2 MB, which stay in a CPU's cache."""
-_MOST_GATHERED_ON_GPU = 100_000_000
 
 
 class Heads(NamedTuple):
@@ -34,12 +32,15 @@ class Heads(NamedTuple):
         return torch.addmm(self.bias[fold], points, self.weight[fold].T)
 
     def logits_of(self, points: torch.Tensor, fold: int, classes: torch.Tensor) -> torch.Tensor:
-        """Return the logits of only some classes for each point. Its cost does not depend on how many there are."""
-        most = _MOST_GATHERED if points.device.type == "cpu" else _MOST_GATHERED_ON_GPU
-        at_a_time = max(1, most // (classes.shape[1] * points.shape[1]))
-        blocks = zip(points.split(at_a_time), classes.split(at_a_time), strict=True)
-        products = [block[:, None] @ torch.embedding(self.weight[fold], own).mT for block, own in blocks]
-        return torch.cat(products)[:, 0] + self.bias[fold, classes]
+        """Return the logits of a few distinct classes for each point, at a cost that does not grow with the others."""
+        columns, places = classes.sort()
+        row_starts = classes.shape[1] * torch.arange(len(classes) + 1, device=classes.device)
+        bias = self.bias[fold].take(columns).flatten()
+        shape = len(points), self.bias.shape[1]
+        with warnings.catch_warnings(action="ignore", category=UserWarning):  # that the format is in beta
+            wanted = torch.sparse_csr_tensor(row_starts, columns.flatten(), bias, shape, check_invariants=False)
+        logits = torch.sparse.sampled_addmm(wanted, points, self.weight[fold].T).values().view(classes.shape)
+        return torch.empty_like(logits).scatter_(1, places, logits)
 
 
 def second_moments(points: torch.Tensor, folds: torch.Tensor) -> torch.Tensor:

@@ -16,6 +16,9 @@ _PRIOR_SAMPLES = 0.1
 """Imagined samples in each class, so that an empty class starts with a finite bias."""
 _MOST_ELEMENTS = 20_000_000
 """Features or logits at a time: 80 MB."""
+_LONGEST_HISTORY = 10
+_MOST_REMEMBERED = 250_000_000
+"""Weights x the steps that L-BFGS remembers: 2 GB. A head of tens of thousands of classes gets a shorter history."""
 
 
 @torch.no_grad()
@@ -54,7 +57,10 @@ def fit_linear_head(features: torch.Tensor, targets: Beliefs, classes: int) -> t
 
     affordable = int(_MOST_PRODUCTS / (samples * width * classes))
     iterations = max(_FEWEST_ITERATIONS, min(_ITERATIONS, affordable))
-    optimizer = torch.optim.LBFGS([weight, bias], max_iter=iterations, history_size=10, line_search_fn="strong_wolfe")
+    history = max(1, min(_LONGEST_HISTORY, _MOST_REMEMBERED // weight.numel()))
+    optimizer = torch.optim.LBFGS(
+        [weight, bias], max_iter=iterations, history_size=history, line_search_fn="strong_wolfe"
+    )
     optimizer.step(objective)
     raw_weight = weight / scale
     return raw_weight, bias - raw_weight @ centre

@@ -46,7 +46,7 @@ def test_integers_need_not_be_consecutive():
         (["a", 1], {"features": FEATURES[:2]}, "all strings or all integers"),
         ([0.5, 1], {"features": FEATURES[:2]}, "all strings or all integers"),
         ([-1, None], {"features": FEATURES[:2]}, "No sample has a label"),
-        ([4, 4], {"features": FEATURES[:2]}, "from 2 to"),
+        ([4, 4], {"features": FEATURES[:2]}, "only one"),
     ],
 )
 def test_bad_input_is_named(labels, source, message):
