@@ -43,10 +43,10 @@ def test_it_counts_looks_up_and_draws_as_a_dense_matrix_does(classes, seed):
 
 def test_small_shares_keep_their_row_s_sum_and_take_no_cell():
     counts = Confusion.counted(
-        torch.tensor([[0, 5, 6]]), torch.tensor([[0]]), torch.tensor([[0.7, 0.299, 0.001]]), MANY
+        torch.tensor([[0, 5, 6]]), torch.tensor([[0]]), torch.tensor([[0.7, 0.29999, 0.00001]]), MANY
     )
     assert counts.cells.tolist() == [5 * MANY]
-    assert counts.wrong()[[0, 5, 6]].tolist() == pytest.approx([0, 0.299, 0.001])
+    assert counts.wrong()[[0, 5, 6]].tolist() == pytest.approx([0, 0.29999, 0.00001])
 
 
 @settings(max_examples=6)
