@@ -1,5 +1,6 @@
 """Which samples the model is fitted on, and the fold of each. A group shares a fold: none vouches for another."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +18,7 @@ _FITTED_FOR_EACH_CLASS = 40
 """With thousands of classes, each still needs enough samples for its mean."""
 _MOST_FITTED = 2_000_000
 """20 for each of 100,000 classes. It bounds the memory of a fit."""
+_IDS_AT_A_TIME = 2**20
 
 
 class Samples(NamedTuple):
@@ -66,17 +68,39 @@ def choose_fitted(ids: np.ndarray, labels: Labels, classes: int, seed: int) -> n
     known junk are added, up to half as many again.
     """
     count = most_fitted(classes)
-    shuffled = _shuffle_without_repeats(ids, labels, seed)
-    labelled_first = shuffled[np.argsort(labels.unlabelled[shuffled], kind="stable")]
-    drawn, others = np.split(labelled_first, [count])
-    is_known = (labels.without_reviewed().verified != ABSENT) | labels.junk
-    return np.sort(np.concatenate([drawn, others[is_known[others]][: count // 2]]))
+    copies = labels.copies
+
+    def lots(some: np.ndarray) -> np.ndarray:
+        return sides.lots(copies[some], seed, "posterior")
+
+    def draw(size: int, is_eligible: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+        """Return the eligible ids with the lowest lots, in that order. Only a block at a time is in memory."""
+        drawn = ids[:0]
+        for start in range(0, len(ids), _IDS_AT_A_TIME):
+            block = ids[start : start + _IDS_AT_A_TIME]
+            block = block[is_eligible(block)]
+            if len(drawn) == size:
+                block = block[lots(block) <= lots(drawn[-1:])]
+            drawn = np.concatenate([drawn, block])
+            drawn = _by_lot_without_repeats(drawn, lots(drawn), labels)[:size]
+        return drawn
+
+    def is_known_and_left(block: np.ndarray) -> np.ndarray:
+        is_known = ((labels.verified[block] != ABSENT) & ~labels.reviewed[block]) | labels.junk[block]
+        return is_known & (lots(block) > lots(labelled[-1:]))
+
+    labelled = draw(count, lambda block: ~labels.unlabelled[block])
+    if len(labelled) < count:
+        added = draw(count - len(labelled), lambda block: labels.unlabelled[block])
+    else:
+        added = draw(count // 2, is_known_and_left)
+    return np.sort(np.concatenate([labelled, added]))
 
 
-def _shuffle_without_repeats(ids: np.ndarray, labels: Labels, seed: int) -> np.ndarray:
+def _by_lot_without_repeats(ids: np.ndarray, lots: np.ndarray, labels: Labels) -> np.ndarray:
     """Copies with the same labels are one piece of evidence, so one of them stands for all."""
-    lots = sides.lots(labels.copies[ids], seed, "posterior")
     columns = labels.junk[ids], labels.verified[ids], labels.given[ids], lots
     order = np.lexsort(columns)
-    is_repeat = np.logical_and.reduce([column[order[1:]] == column[order[:-1]] for column in columns])
-    return ids[order[np.insert(~is_repeat, 0, True)]]
+    is_first = np.ones(len(ids), bool)
+    is_first[1:] = np.logical_or.reduce([column[order[1:]] != column[order[:-1]] for column in columns])
+    return ids[order[is_first]]

@@ -17,7 +17,7 @@ from fastnoisy.auditing.near_duplicates import find_near_duplicates
 from fastnoisy.auditing.sketches import sketch_samples
 from fastnoisy.errors import FastnoisyError
 from fastnoisy.models.confusion import Confusion
-from fastnoisy.posterior import fit_label_model
+from fastnoisy.posterior import choose_fitted, fit_label_model
 from fastnoisy.posterior.evidence import CANDIDATES, choose_candidates
 from fastnoisy.posterior.heads import Heads
 from fastnoisy.posterior.largest import largest
@@ -25,6 +25,8 @@ from fastnoisy.posterior.neighbours import Neighbours, choose_voters
 from fastnoisy.posterior.space import fit_space
 from fastnoisy.posterior.targets import Targets
 from fastnoisy.posterior.trust import _Pattern
+from fastnoisy.shards import sides
+from fastnoisy.shards.labels import Labels
 from tests.posterior.test_label_model import samples_of
 from tests.posterior.test_posterior import clusters, rank, symmetric
 
@@ -76,6 +78,23 @@ def test_patterns_multiply_as_dense_ones_do(classes, seed):
     tables = [table.fill_diagonal_(0) for table in randn(seed, 2, classes, classes).double().relu()]
     one, other = (_Pattern.of(Confusion.of_rows([table])) for table in tables)
     torch.testing.assert_close(one.dot(other), dense_pattern(tables[0]) @ dense_pattern(tables[1]))
+
+
+@settings(max_examples=20)
+@given(unlabelled_share=st.sampled_from([0, 0.5, 0.95, 1]), at_a_time=st.integers(20, 600), seed=SEEDS)
+def test_the_fitted_samples_are_those_that_one_sort_of_all_would_give(unlabelled_share, at_a_time, seed):
+    rng = np.random.default_rng(seed)
+    ids = np.arange(500)
+    is_unlabelled = rng.random(500) < unlabelled_share
+    labels = np.where(is_unlabelled, -1, ids % 2)
+    verified = np.where(rng.random(500) < 0.3, labels, -1)
+    order = np.lexsort((sides.lots(ids, seed, "posterior"), is_unlabelled))
+    expected = [*order[:80], *order[80:][verified[order[80:]] >= 0][:40]]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("fastnoisy.posterior.folds._FITTED", 80)
+        patch.setattr("fastnoisy.posterior.folds._IDS_AT_A_TIME", at_a_time)
+        fitted = choose_fitted(ids, Labels(labels, verified, unlabelled=is_unlabelled), 2, seed)
+    assert fitted.tolist() == sorted(expected)
 
 
 def test_the_fitted_samples_get_the_posterior_that_the_model_gives_them():
