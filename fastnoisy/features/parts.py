@@ -30,12 +30,24 @@ class Parts:
         with atomic(path) as temporary, pa.ipc.new_file(str(temporary), batch.schema) as file:
             file.write_batch(batch)
 
-    def find(self, digests: np.ndarray) -> tuple[list[Path], np.ndarray, np.ndarray]:
+    def paths(self) -> list[Path]:
+        return sorted(path for path in self.folder.glob("*.arrow") if _NAME.fullmatch(path.name))
+
+    def state_of(self, paths: list[Path]) -> str:
+        """Return a digest that changes when one of these parts is written again, as a damaged one is."""
+        stamps = []
+        for path in paths:
+            stamps.append(str(path))
+            with suppress(FileNotFoundError):
+                stamps.append(str(path.stat().st_mtime_ns))
+        return hashlib.sha256(repr(stamps).encode()).hexdigest()
+
+    def find(self, digests: np.ndarray, paths: list[Path] | None = None) -> tuple[list[Path], np.ndarray, np.ndarray]:
         """Return the parts, and for each of the sorted digests its part's number or NOT_STORED, and its row there.
 
         A damaged part counts as absent, so its images are computed again.
         """
-        paths = sorted(path for path in self.folder.glob("*.arrow") if _NAME.fullmatch(path.name))
+        paths = self.paths() if paths is None else paths
         parts = np.full(len(digests), NOT_STORED, np.int32)
         rows = np.zeros(len(digests), np.int32)
         for number, path in enumerate(paths if len(digests) else ()):

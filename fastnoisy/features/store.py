@@ -23,7 +23,7 @@ from fastnoisy.loading.decoder import Pixels
 from fastnoisy.loading.loader import Loader, choose_decoder
 from fastnoisy.loading.order import Plan, centre_plan
 from fastnoisy.shards.dataset import Dataset
-from fastnoisy.storage.arrays import by_value
+from fastnoisy.storage.arrays import blocks, by_value, content_name, filtered, shared
 
 _BATCH = {"cpu": 32, "cuda": 256}
 """Enough to keep the cores, or the GPU, busy."""
@@ -33,6 +33,8 @@ _MOST_IN_PART = 65_536
 """Rows. It bounds the memory of what waits to be written."""
 _ROWS_AT_ONCE = 8192
 _LARGEST_FP16 = 65_504
+_PLACE = np.dtype([("part", "i4"), ("row", "i4"), ("is_first", "?")])
+"""Where a sample's features are, and whether no earlier sample has the same image."""
 
 
 @dataclass(frozen=True)
@@ -106,11 +108,26 @@ class _Found(NamedTuple):
 
 
 def _look_up(dataset: Dataset, ids: np.ndarray, store: Parts, world: World) -> _Found:
-    digests, firsts, image_of = np.unique(dataset.digests[ids], return_index=True, return_inverse=True)
-    paths, parts, rows = store.find(digests)
-    is_missing = world.sum(torch.from_numpy(parts == NOT_STORED).to(world.device, torch.int32)).cpu().numpy() > 0
-    features = Features(ids, world.device, paths, parts[image_of], rows[image_of])
-    return _Found(features, np.sort(ids[firsts[is_missing]]))
+    """The search sorts all digests, so one rank of each node makes it for the others."""
+    paths = store.paths()
+
+    def search() -> Iterator[np.ndarray]:
+        digests, firsts, image_of = np.unique(dataset.take("digests", ids), return_index=True, return_inverse=True)
+        _, parts, rows = store.find(digests, paths)
+        for block in blocks(len(ids)):
+            images = image_of[block]
+            is_first = firsts[images] == np.arange(block.start, block.stop)
+            yield np.rec.fromarrays([parts[images], rows[images], is_first], _PLACE)
+
+    key = f"features {dataset.fingerprint()} {content_name(ids)} {store.state_of(paths)}"
+    places = shared(key, len(ids), _PLACE, search)
+
+    def is_missing(some: np.ndarray) -> np.ndarray:
+        own = places[np.searchsorted(ids, some[0]) :][: len(some)]
+        is_missing_here = own["is_first"] & (own["part"] == NOT_STORED)
+        return world.sum(torch.from_numpy(is_missing_here).to(world.device, torch.int32)).cpu().numpy() > 0
+
+    return _Found(Features(ids, world.device, paths, places["part"], places["row"]), filtered(ids, is_missing))
 
 
 def _compute(

@@ -13,6 +13,7 @@ import pyarrow as pa
 
 from fastnoisy.errors import FastnoisyError, unknown
 from fastnoisy.shards import source_columns
+from fastnoisy.shards.checking import RESTORE, check_files
 from fastnoisy.shards.fingerprints import fingerprints_of
 from fastnoisy.shards.format import (
     JOINED_GROUP_COLUMN,
@@ -26,12 +27,11 @@ from fastnoisy.shards.format import (
     read_manifest,
 )
 from fastnoisy.shards.images import prepare_image
-from fastnoisy.shards.index_reading import RESTORE, Index
+from fastnoisy.shards.index_reading import Index
 from fastnoisy.shards.labelling import Labelling
 from fastnoisy.shards.labels import Labels
 from fastnoisy.shards.readers import LocalReader, RemoteReader
 from fastnoisy.storage.arrays import among, blocks, ids_where
-from fastnoisy.storage.files import entries, local_copy, sha256
 from fastnoisy.storage.urls import PathLike, Url, concurrently, locate
 
 _WORTH_DOWNLOADING = 0.25
@@ -52,14 +52,14 @@ class Dataset:
     def __init__(self, folder: PathLike, label_version: int | None = None) -> None:
         self.folder = locate(folder)
         self.manifest = manifest = read_manifest(self.folder)
-        self.check_files([manifest["index"], *manifest["shards"]], checksums=False)
+        check_files(self.folder, [manifest["index"], *manifest["shards"]], checksums=False)
         self.reader: LocalReader | RemoteReader
         if isinstance(self.folder, Url):
             self.reader = RemoteReader(self.folder, manifest["shards"])
         else:
             self.reader = LocalReader(self.folder, manifest["shards"])
             if "footer_sha256" not in manifest["index"] or manifest["index"]["bytes"] <= _LARGEST_CHECKED_WHOLE:
-                self.check_files([manifest["index"]], checksums=True)
+                check_files(self.folder, [manifest["index"]], checksums=True)
         self._index = index = Index(self.folder, manifest["index"], self.reader)
         has_digests = manifest["format_version"] > 1
         records = index.records(_PLACES, ["digest"] if has_digests else [])
@@ -118,10 +118,7 @@ class Dataset:
     @cached_property
     def shard_starts(self) -> np.ndarray:
         """Each shard's first id, and then the number of ids. A shard's ids are consecutive."""
-        sizes = np.zeros(len(self.manifest["shards"]), np.int64)
-        for _, shards in self._index.scan("shard", len(self)):
-            sizes[shards[0] : shards[-1] + 1] += np.diff(np.searchsorted(shards, np.arange(shards[0], shards[-1] + 2)))
-        return np.concatenate([[0], sizes.cumsum()])
+        return np.concatenate([[0], self._index.shard_sizes(len(self.manifest["shards"]), len(self)).cumsum()])
 
     def _stored_as(self, kind: Hashes) -> str | None:
         """Return the index's column for `digests`, `copies` or `groups`. Format version 1 has none."""
@@ -297,23 +294,6 @@ class Dataset:
 
     def describe(self, sample: int) -> str:
         return f"{self.keys([sample])[0]} in {self.folder / self.manifest['shards'][self.shard[sample]]['name']}"
-
-    def check_files(self, listed: list[dict], *, checksums: bool) -> None:
-        """Fail unless the files of these manifest entries are there, with their sizes and perhaps checksums."""
-        sizes = entries(self.folder)
-        faults = []
-        for entry in listed:
-            if (size := sizes.get(entry["name"])) is None:
-                faults.append(f"{self.folder / entry['name']} is missing")
-            elif size != entry["bytes"]:
-                faults.append(f"{self.folder / entry['name']} has {size} bytes instead of {entry['bytes']}")
-            elif checksums:
-                with local_copy(self.folder / entry["name"]) as local:
-                    if sha256(local) != entry["sha256"]:
-                        faults.append(f"{self.folder / entry['name']} does not match its checksum")
-        if faults:
-            more = f"; and {len(faults) - 10} more files" if len(faults) > 10 else ""
-            raise FastnoisyError(f"The data set is damaged: {'; '.join(faults[:10])}{more}. {RESTORE}")
 
 
 def _fingerprints(images: Iterator[np.ndarray]) -> np.ndarray:

@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from fastnoisy.errors import FastnoisyError
+from fastnoisy.shards.checking import RESTORE
 from fastnoisy.shards.format import ABSENT, footer_sha256
 from fastnoisy.shards.readers import LocalReader, RemoteReader
 from fastnoisy.storage import arrays
@@ -16,7 +17,6 @@ from fastnoisy.storage.spilling import spilled
 from fastnoisy.storage.text_table import check_row_count
 from fastnoisy.storage.urls import Place
 
-RESTORE = "Restore it from a copy, or shard the source again."
 _READ_BUFFER = 2**20
 """Bytes. Without one, Arrow holds each column of a whole row group."""
 _WIDE_ROWS = 2**13
@@ -117,6 +117,15 @@ class Index:
                 if start < count:
                     yield start, numbers(batch[name])[: count - start]
                 start += len(batch)
+
+    def shard_sizes(self, shards: int, count: int) -> np.ndarray:
+        """Return how many of the first `count` samples each shard has."""
+        sizes = np.zeros(shards, np.int64)
+        for _, block in self.scan("shard", count):
+            first = block[0]
+            last = block[-1]
+            sizes[first : last + 1] += np.diff(np.searchsorted(block, np.arange(first, last + 2, dtype=block.dtype)))
+        return sizes
 
     def rows_of(self, ids: np.ndarray, names: Sequence[str]) -> Iterator[tuple[np.ndarray, pa.RecordBatch]]:
         """Yield the sorted `ids` with their rows, in blocks. Only the row groups that have one of them are read."""

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from fastnoisy.console import say
+from fastnoisy.shards.checking import check_files
 from fastnoisy.shards.counts import count_samples
 from fastnoisy.shards.dataset import Dataset
 from fastnoisy.shards.format import ABSENT, QUARANTINE
@@ -23,7 +24,8 @@ def inspect(data: PathLike, *, verify: bool = False) -> dict[str, Any]:
     dataset = Dataset(data)
     if verify:
         manifest = dataset.manifest
-        dataset.check_files([manifest["index"], *manifest["shards"], *manifest.get("columns", [])], checksums=True)
+        files = [manifest["index"], *manifest["shards"], *manifest.get("columns", [])]
+        check_files(dataset.folder, files, checksums=True)
     given = dataset.labels.given
     return {
         **count_samples(dataset),

@@ -83,10 +83,14 @@ def _say_once(message: str) -> None:
     say(message)
 
 
+def content_name(array: np.ndarray) -> str:
+    """Return a part of a key, which changes with the array's values."""
+    return f"{array.dtype} {xxhash.xxh3_128_hexdigest(np.ascontiguousarray(array).data)}"
+
+
 def converted(array: np.ndarray, dtype: Any) -> np.ndarray:
     """Return an array's values in another type."""
-    key = f"{array.dtype} values {xxhash.xxh3_128_hexdigest(np.ascontiguousarray(array).data)}"
-    return shared(key, len(array), dtype, lambda: (array[rows] for rows in blocks(len(array))))
+    return shared(content_name(array), len(array), dtype, lambda: (array[rows] for rows in blocks(len(array))))
 
 
 def ids_where(count: int, test: ByBlock) -> np.ndarray:
@@ -159,7 +163,7 @@ def spread(count: int) -> np.ndarray:
 
 
 def filtered(ids: np.ndarray, test: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
-    """Return those of the sorted `ids` that pass the test, which gets some of them at a time."""
+    """Return those of the sorted `ids` that pass the test, which gets consecutive runs of them."""
 
     def test_block(rows: slice) -> np.ndarray:
         first, last = np.searchsorted(ids, [rows.start, rows.stop])

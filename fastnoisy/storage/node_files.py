@@ -24,7 +24,6 @@ from fastnoisy.storage.files import entries, local_copy
 from fastnoisy.storage.urls import Place, Url
 
 _LOCK = "lock"
-_UNFINISHED = "unfinished"
 
 
 class NoRoomError(OSError):
@@ -91,11 +90,14 @@ def _folder() -> Path:
 def _held(path: Path, mode: str) -> BinaryIO:
     file = open(path, mode)  # noqa: SIM115
     fcntl.flock(file, fcntl.LOCK_SH)
+    if not path.exists():  # its last user has just removed it
+        file.close()
+        raise FileNotFoundError(path)
     return file  # type: ignore[return-value]
 
 
 def _create(path: Path, size: int, fill: Callable[[BinaryIO], None]) -> BinaryIO:
-    unfinished = path.with_suffix(f".{_UNFINISHED}")
+    unfinished = path.with_suffix(".unfinished")
     try:
         file = _reserve(unfinished, size)
     except OSError as error:

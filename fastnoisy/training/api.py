@@ -66,7 +66,7 @@ def _run(job: Job, check_hold: Callable[[], None]) -> dict[str, Any]:
     may_crash = job.settings.loader == "auto" and decoder != CPU_DECODER
     watch = watched(record["id"], job.world.rank, decoder) if may_crash else nullcontext()
     lacks_list = job.world.is_main and seen and not job.folder.images.is_file()
-    listing = job.folder.image_list.writing(divided) if lacks_list else nullcontext()
+    listing = job.folder.image_list.writing(divided, check_hold) if lacks_list else nullcontext()
 
     with watch, listing, job.started(decoder) as (evaluator, engine):
         announce(describe_setup(job, evaluator, val), job.settings, job.dataset)

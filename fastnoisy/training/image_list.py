@@ -1,7 +1,7 @@
 """Writing a new run's list of images beside its first steps. At 136 bytes an image, a large list takes minutes."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 
@@ -18,13 +18,14 @@ class ImageListWriter:
         self._pending: Future | None = None
 
     @contextmanager
-    def writing(self, images: Divided) -> Iterator[None]:
+    def writing(self, images: Divided, check_hold: Callable[[], None]) -> Iterator[None]:
         """Write during the block. A run that ends before its first checkpoint needs no list, so that stops the work."""
         stop = threading.Event()
 
         def write() -> None:
             with atomic(self._path) as temporary:
                 images.write(temporary, stop)
+                check_hold()
 
         with ThreadPoolExecutor(1, "image-list") as thread:
             self._pending = thread.submit(write)

@@ -8,6 +8,7 @@ import micro_model  # noqa: F401
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
+import torch
 from helpers import ROOT, TINY, python
 from life_cycle import add, photos
 from run_jobs import stopped_after
@@ -15,6 +16,9 @@ from runs import assert_same_weights, train
 
 import fastnoisy
 from fastnoisy import FastnoisyError
+from fastnoisy.distributed.world import World
+from fastnoisy.features.encoder import Encoder
+from fastnoisy.features.store import missing_ids, stored_features
 from fastnoisy.settings import Settings
 from fastnoisy.shards import dataset as dataset_module
 from fastnoisy.shards.dataset import Dataset
@@ -105,6 +109,20 @@ def test_val_by_lottery_is_verified_keeps_groups_whole_and_outlasts_an_append(tm
     assert (after.val == before.val).all()
     assert (after.train[: len(before.train)] == before.train).all()
     assert not np.isin(dataset.groups[after.val], dataset.groups[after.train]).any()
+
+
+def test_mapped_places_of_features_follow_the_store_as_it_fills(data, tmp_path, monkeypatch, pretrained_model):
+    monkeypatch.setenv("FASTNOISY_CACHE", str(tmp_path))
+    job = Encoder(pretrained_model), World(torch.device("cpu"))
+    dataset = Dataset(data)
+    ids = np.arange(1, 100, 2)
+    expected = stored_features(dataset, ids[:20], *job).read(ids[:20])
+    map_everything(monkeypatch)
+    held = stored_features(dataset, ids[:20], *job)
+    assert missing_ids(dataset, ids, *job).tolist() == ids[20:].tolist()
+    assert (stored_features(dataset, ids, *job).read(ids[:20]) == expected).all()
+    assert (held.read(ids[:20]) == expected).all()
+    assert len(missing_ids(dataset, ids, *job)) == 0
 
 
 def test_what_is_too_large_is_refused_before_anything_is_written(data, tmp_path, monkeypatch):
