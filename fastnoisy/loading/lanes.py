@@ -81,7 +81,7 @@ class _Lane:
         firsts = layout.firsts[own] + starts - layout.starts[own]
         self._shards = [layout.ids[first : first + size] for first, size in zip(firsts, sizes, strict=True)]
         self._window_starts = (sizes.cumsum() - sizes)[::WINDOW]
-        self._key = (*key, "order", lap)
+        self._key: tuple[int | str, ...] = (*key, "order", lap)
         self._number = -1
         self._window = np.empty(0, np.int64)
 

@@ -35,6 +35,8 @@ JUNK = -2
 """In a source's labels and in decisions: the image is in none of the classes. `Labels` has a flag for it instead."""
 
 MAX_CLASSES = 100_000
+_LONGEST_FOOTER = 2**28
+"""Bytes. The largest index has a few MB, and a damaged length must not read the whole file into memory."""
 
 INDEX_SCHEMA = pa.schema(
     [
@@ -97,8 +99,8 @@ def footer_sha256(file: BinaryIO) -> str:
     end = file.seek(0, os.SEEK_END)
     file.seek(max(end - 8, 0))
     length = int.from_bytes(file.read(4), "little")
-    file.seek(max(end - 8 - length, 0))
-    return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[arg-type]
+    file.seek(max(end - 8 - min(length, _LONGEST_FOOTER), 0))
+    return hashlib.sha256(file.read()).hexdigest()
 
 
 def read_manifest(folder: Place) -> dict[str, Any]:

@@ -100,7 +100,7 @@ def ids_where(count: int, test: ByBlock) -> np.ndarray:
     found = 0
     for rows in blocks(count):
         passes = test(rows)
-        found += np.count_nonzero(passes)
+        found += int(np.count_nonzero(passes))
         bits.append(np.packbits(passes))
         if bits[-1].any():  # padded, and with no empty block, so that the digest does not depend on `count`
             digest.update(rows.start.to_bytes(8) + bits[-1].tobytes().ljust(BLOCK // 8, b"\0"))
@@ -109,7 +109,7 @@ def ids_where(count: int, test: ByBlock) -> np.ndarray:
         for rows, packed in zip(blocks(count), bits, strict=True):
             yield np.flatnonzero(np.unpackbits(packed).view(bool)) + rows.start
 
-    return shared(f"ids {digest.hexdigest()}", int(found), np.int64, pieces)
+    return shared(f"ids {digest.hexdigest()}", found, np.int64, pieces)
 
 
 def count_where(count: int, test: ByBlock) -> int:
