@@ -14,7 +14,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from fastnoisy.distributed.network import choose_gloo_interface
+from fastnoisy.distributed.network import GLOO_INTERFACE, choose_gloo_interface
 from fastnoisy.errors import FastnoisyError
 
 _PATIENCE = timedelta(hours=6)
@@ -22,6 +22,8 @@ _PATIENCE = timedelta(hours=6)
 
 It does not delay the report of a dead rank, whose closed connection is noticed at once.
 """
+_CONNECTING = timedelta(minutes=2)
+"""For ranks that have just met to open their connections, which takes seconds."""
 
 
 @dataclass(frozen=True)
@@ -166,8 +168,24 @@ def _meet(patience: timedelta) -> tuple[dist.Store, int, int]:
             "node has started, and that no firewall is between them. If other nodes cannot reach that address, use "
             f"launchers/elastic.sh, or give torchrun each node's address as --local-addr. Torch: {error}"
         ) from error
+    _try_gloo(store, rank, size)
     store.set_timeout(dist.default_pg_timeout)
     return store, rank, size
+
+
+def _try_gloo(store: dist.Store, rank: int, size: int) -> None:
+    """Connect all pairs of ranks once. A real group would wait out its long timeout for a rank that cannot connect."""
+    try:
+        group = dist.ProcessGroupGloo(dist.PrefixStore("trial", store), rank, size, _CONNECTING)
+        if store.add("connected", 1) == size:
+            store.set("all connected", "")
+        store.wait(["all connected"], _CONNECTING)
+        del group  # only now, when no rank is still connecting to this one
+    except RuntimeError as error:
+        raise FastnoisyError(
+            f"The ranks have met, but cannot all connect to each other. Set {GLOO_INTERFACE} to the interface that "
+            f"links the nodes, and let the firewall pass all TCP ports between them. Gloo: {error}"
+        ) from error
 
 
 def _agree_on_attempt(store: dist.Store, rank: int, size: int) -> str:

@@ -9,11 +9,12 @@ from contextlib import ExitStack
 from helpers import ROOT, write_files
 from local_slurm import wait_for
 
-ADDRESSES = {"alpha": "10.77.0.1", "beta": "10.77.0.2"}
+ADDRESSES = {"alpha": "10.77.0.1", "omega": "10.77.0.2"}
 HOSTS_FILES = {
-    # Here even the full name is `localhost`, which torchrun would announce. The second is as Debian writes it.
-    "alpha": f"127.0.0.1 localhost alpha\n{ADDRESSES['beta']} beta\n",
-    "beta": f"127.0.0.1 localhost\n127.0.1.1 beta\n{ADDRESSES['alpha']} alpha\n",
+    # Here even the full name is `localhost`, which sorts first, so torchrun would make it the master's address.
+    "alpha": f"127.0.0.1 localhost alpha\n{ADDRESSES['omega']} omega\n",
+    # As Debian writes it.
+    "omega": f"127.0.0.1 localhost\n127.0.1.1 omega\n{ADDRESSES['alpha']} alpha\n",
 }
 BOOT = """
 hostname "$1"
@@ -45,7 +46,7 @@ def test_the_doctor_finds_that_the_nodes_reach_each_other_and_the_data(job_varia
             stack.callback(nodes[name].terminate)
             wait_for((tmp_path / f"{name}.ready").exists, name)
         ends = {name: [name, "netns", str(node.pid)] for name, node in nodes.items()}
-        subprocess.run(["ip", "link", "add", *ends["alpha"], "type", "veth", "peer", *ends["beta"]], check=True)
+        subprocess.run(["ip", "link", "add", *ends["alpha"], "type", "veth", "peer", *ends["omega"]], check=True)
         for node in nodes.values():
             node.stdin.write(b"\n")
             node.stdin.flush()

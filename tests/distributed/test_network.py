@@ -80,3 +80,9 @@ def test_a_rank_that_never_comes_is_reported(monkeypatch):
     monkeypatch.setattr(os, "environ", os.environ | job)
     with pytest.raises(FastnoisyError, match=r"did not all meet at 127\.0\.0\.1.*every node has started"):
         world._meet(timedelta(seconds=0.2))
+
+
+def test_a_rank_that_cannot_connect_is_reported(monkeypatch):
+    monkeypatch.setattr(world, "_CONNECTING", timedelta(seconds=0.2))
+    with pytest.raises(FastnoisyError, match=f"cannot all connect.*{GLOO_INTERFACE}"):
+        world._try_gloo(dist.HashStore(), 0, 2)
