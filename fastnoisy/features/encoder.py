@@ -1,7 +1,7 @@
 """A frozen network that turns images into features, and the name under which the store keeps them."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -43,7 +43,11 @@ class Encoder:
         if self.trained is not None:
             return self.trained
         with torch.random.fork_rng([]):  # a run's random numbers must not depend on what was stored already
-            return Backbone(self.model, pretrained=True, image_size=self.image_size, remedy=_REMEDY.format(self.model))
+            frozen = Backbone(
+                self.model, pretrained=True, image_size=self.image_size, remedy=_REMEDY.format(self.model)
+            )
+        frozen.architecture = replace(frozen.architecture, enlarges_bicubic=True)
+        return frozen
 
     @property
     def side(self) -> int:
@@ -59,7 +63,8 @@ class Encoder:
         else:
             backbone = self.backbone
             network = f"{checksum(backbone.state_dict())} {tuple(backbone.mean)} {tuple(backbone.std)}"
-        return hashlib.sha256(f"{network} {self.side}".encode()).hexdigest()[:32]
+        is_bicubic = self.trained is None
+        return hashlib.sha256(f"{network} {self.side} {is_bicubic}".encode()).hexdigest()[:32]
 
 
 def default_encoder(

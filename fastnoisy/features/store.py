@@ -164,7 +164,13 @@ def encode(
     keep_freed_memory()
     world.collect(lambda: encoder.backbone.features)  # if one rank cannot load the weights, all say why
     backbone = encoder.backbone.to(device)
-    pixels = Pixels(backbone.mean, backbone.std, compute_dtype("auto", device), device)
+    pixels = Pixels(
+        backbone.mean,
+        backbone.std,
+        compute_dtype("auto", device),
+        device,
+        enlarges_bicubic=backbone.architecture.enlarges_bicubic,
+    )
     network = backbone.inference(pixels.dtype)
     dataset.expect(own.ravel(), ranks_on_node())
     decoder = choose_decoder(choose_for_pass(dataset, plans(), own.size, device), device)

@@ -57,6 +57,10 @@ class CpuDecoder(WholeImageDecoder):
     def decode(self, plan: Plan) -> torch.Tensor:
         return self.crop(plan, self._reader(plan.ids.tolist()))
 
+    def enlarge(self, plan: Plan) -> torch.Tensor:
+        """Decode with a bicubic filter, for windows that are smaller than the plan's size."""
+        return self.crop(plan, self._reader(plan.ids.tolist()), bicubic=True)
+
     def whole_images(self, ids: list[int]) -> list[torch.Tensor]:
         image_of = self._reader(ids)
         images = {}
@@ -67,7 +71,7 @@ class CpuDecoder(WholeImageDecoder):
         self._for_each_row(keep, len(ids))
         return [images[row] for row in range(len(ids))]
 
-    def crop(self, plan: Plan, image_of: Callable[[int], np.ndarray]) -> torch.Tensor:
+    def crop(self, plan: Plan, image_of: Callable[[int], np.ndarray], *, bicubic: bool = False) -> torch.Tensor:
         """Return the plan's batch, given the whole image of each of its rows."""
         count = len(plan.ids)
         size = plan.size
@@ -75,6 +79,7 @@ class CpuDecoder(WholeImageDecoder):
         out = batch.numpy()
         windows = plan.windows.tolist()
         flips = plan.flips.tolist()
+        mode = "bicubic" if bicubic else "bilinear"
 
         def fill(row: int) -> None:
             left, top, width, height = windows[row]
@@ -82,7 +87,7 @@ class CpuDecoder(WholeImageDecoder):
             # The copy pays for itself: only a dense channels_last input takes interpolate's fast path.
             window = image_of(row)[top : top + height, left : left + width].copy().reshape(1, height, width, 3)
             resized = torch.nn.functional.interpolate(
-                torch.from_numpy(window.transpose(0, 3, 1, 2)), (size, size), mode="bilinear", antialias=True
+                torch.from_numpy(window.transpose(0, 3, 1, 2)), (size, size), mode=mode, antialias=not bicubic
             )
             out[row] = (resized.flip(3) if flips[row] else resized).numpy()[0].transpose(1, 2, 0)
 

@@ -14,7 +14,16 @@ _CACHED_ELEMENTS = 150_000
 class Pixels:
     """The form in which a network wants its images: `uint8 * scale + shift`, of a dtype, on a device."""
 
-    def __init__(self, mean: Sequence[float], std: Sequence[float], dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(
+        self,
+        mean: Sequence[float],
+        std: Sequence[float],
+        dtype: torch.dtype,
+        device: torch.device,
+        *,
+        enlarges_bicubic: bool = False,
+    ) -> None:
+        self.enlarges_bicubic = enlarges_bicubic
         self.dtype = dtype
         self.device = device
         self.scale = (1 / (255 * torch.tensor(std))).to(device)

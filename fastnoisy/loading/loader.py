@@ -5,9 +5,11 @@ import time
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 from importlib import import_module
 from importlib.util import find_spec
 
+import numpy as np
 import torch
 
 from fastnoisy.console import say
@@ -28,6 +30,8 @@ _STEPS_QUEUED = 2
 _MOST_WORKERS = 12
 """More threads only queue for the GIL."""
 _MOST_FAILURES = 3
+_LEAST_ENLARGEMENT = 2
+"""A thumbnail is enlarged at least this much. A bilinear filter then leaves creases that cost DINOv2 two points."""
 _TOLERANCE = 6.0
 """Of an image's mean difference between decoders, in levels of 255. Chroma upsampling alone gives up to about 3."""
 
@@ -143,9 +147,18 @@ class Loader:
         ids = to_device(plan.ids, self._device)
         weights = to_device(plan.weights, self._device)
         images = self._decode(plan)
+        if self._reference.pixels.enlarges_bicubic:
+            self._enlarge_thumbnails(plan, images)
         if plan.augmentation is not None:
             augment(images, plan.augmentation, self._reference.pixels.scale, self._reference.pixels.shift)
         return Batch(images, ids, weights, plan.rows, host_ids=plan.ids)
+
+    def _enlarge_thumbnails(self, plan: Plan, images: torch.Tensor) -> None:
+        """Decode them again on the CPU, which is cheap for such small images. No other decoder has this filter."""
+        rows = np.flatnonzero(plan.windows[:, 2:].max(1) * _LEAST_ENLARGEMENT <= plan.size)
+        if len(rows):
+            small = replace(plan, ids=plan.ids[rows], windows=plan.windows[rows], flips=plan.flips[rows])
+            images[to_device(rows, self._device)] = self._reference.enlarge(small)
 
     def _decode(self, plan: Plan) -> torch.Tensor:
         """Decode. Change to torchvision if another decoder keeps failing, or disagrees with it on the first batch."""

@@ -19,6 +19,8 @@ class Architecture:
     arguments: dict[str, Any] = field(default_factory=dict)
     config: dict[str, Any] = field(default_factory=dict)
     """The preprocessing that the weights were trained with, where it is not the registry's."""
+    enlarges_bicubic: bool = False
+    """Whether thumbnails are enlarged with a bicubic filter, as a frozen encoder's are. Training's is bilinear."""
 
     @classmethod
     def of(cls, model: str) -> "Architecture":

@@ -78,7 +78,7 @@ def _config(trained: Trained) -> dict[str, Any]:
     preprocessing = {
         "input_size": [3, size, size],
         "fixed_input_size": backbone.has_fixed_size,
-        "interpolation": "bilinear",
+        "interpolation": "bicubic" if backbone.architecture.enlarges_bicubic else "bilinear",
         "crop_pct": settings.eval_crop,
         "crop_mode": "center",
         "mean": list(backbone.mean),

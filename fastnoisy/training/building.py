@@ -54,7 +54,9 @@ def build_method(
 def pixels_of(method: Method, world: World) -> Pixels:
     backbone = method.module.backbone
     dtype = compute_dtype(method.settings.precision, world.device)
-    return Pixels(backbone.mean, backbone.std, dtype, world.device)
+    return Pixels(
+        backbone.mean, backbone.std, dtype, world.device, enlarges_bicubic=backbone.architecture.enlarges_bicubic
+    )
 
 
 def build_evaluator(method: Method, dataset: Dataset, world: World, decoder: str = CPU_DECODER) -> Evaluator:
