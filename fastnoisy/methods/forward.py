@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from fastnoisy.loading.batches import Batch
-from fastnoisy.methods.base import VERIFIED_FOR_EACH_CLASS, GivenLabelMethod, Services, Stage, Tensors, one_hot
+from fastnoisy.methods.base import VERIFIED_FOR_EACH_CLASS, GivenLabelMethod, Services, Stage, Tensors
 from fastnoisy.methods.confusion import estimate_confusion
 from fastnoisy.models.bayes_expert import BayesExpert
 from fastnoisy.models.confusion import Confusion
@@ -78,14 +78,14 @@ def anchor_confusion(logits: Callable[[np.ndarray], torch.Tensor], ids: np.ndarr
     at_once = _MOST_LOGITS // classes
     depths = (_ANCHOR_DEPTH * counts).long().clamp(max=at_once)
     anchors = _ids_at_depths(logits, np.split(ids, range(at_once, len(ids), at_once)), depths)
+    with_anchor = counts.nonzero()[:, 0]
 
     def blocks() -> Iterator[torch.Tensor]:
-        for true in torch.arange(classes, device=counts.device).split(at_once):
+        for true in with_anchor.split(at_once):
             distinct, places = anchors[true].unique(return_inverse=True)
-            rows = logits(distinct.cpu().numpy()).softmax(1)[places]
-            yield torch.where(counts[true, None] > 0, rows, one_hot(true, classes))
+            yield logits(distinct.cpu().numpy()).softmax(1)[places]
 
-    return Confusion.of_rows(blocks())
+    return Confusion.of_rows(blocks(), with_anchor)
 
 
 def _ids_at_depths(

@@ -17,7 +17,7 @@ def many(tmp_path_factory):
     return folder / "data"
 
 
-@pytest.mark.parametrize("method", ["auto", "expertnet", "xiao"])
+@pytest.mark.parametrize("method", ["auto", "expertnet", "forward", "xiao"])
 def test_a_method_trains_and_its_weights_grow_only_in_line_with_the_classes(many, tmp_path, method):
     options = TINY | {"method": method, "model": "micro_cnn"}
     if method == "expertnet":
