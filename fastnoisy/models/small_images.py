@@ -1,4 +1,4 @@
-"""Networks for images of 8 to 32 pixels, registered with timm: `small_cnn` and those of the two papers."""
+"""Networks for images of 8 to 32 pixels, registered with timm: two cheap ones, and those of the two papers."""
 
 from typing import Any
 
@@ -38,6 +38,17 @@ def small_cnn(pretrained: bool = False, **options: Any) -> SmallCnn:
     for before, after, stride in ((3, 32, 1), (32, 64, 2), (64, 64, 1), (64, 128, 2)):
         layers += _convolution(before, after, stride=stride)
     return _build("small_cnn", [*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten()], 128, pretrained, options)
+
+
+@register_model
+def pooled_cnn(pretrained: bool = False, **options: Any) -> SmallCnn:
+    """Four convolutions with a pool between them. It is no dearer than `small_cnn`, and has three times the weights."""
+    layers: list[nn.Module] = []
+    for before, after in ((3, 32), (32, 64), (64, 128)):
+        convolution, norm, activation = _convolution(before, after)
+        layers += [convolution, nn.MaxPool2d(2), norm, activation]  # pooling first leaves a quarter to normalise
+    layers += _convolution(128, 256)
+    return _build("pooled_cnn", [*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten()], 256, pretrained, options)
 
 
 @register_model
