@@ -15,7 +15,7 @@ from fastnoisy.storage.urls import Place
 
 TEXT = pa.large_string()
 MAX_ROWS = 250_000_000
-"""Of a table, a source or a data set. Sharding so many takes about 40 GB of memory on the first rank."""
+"""Of a table, a source or a data set. At 150 bytes a row, the first rank of `shard` then needs 40 GB of memory."""
 
 
 class NotATableError(FastnoisyError):
