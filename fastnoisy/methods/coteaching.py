@@ -5,9 +5,10 @@ import copy
 import torch
 from torch.nn import functional as F
 
-from fastnoisy.loading.batches import Batch
-from fastnoisy.methods.base import GivenLabelMethod, Services, Tensors, cross_entropy
+from fastnoisy.loading.batches import Batch, Stream
+from fastnoisy.methods.base import Services, Stage, Tensors, cross_entropy
 from fastnoisy.methods.noise_rate import NoiseRate, smallest
+from fastnoisy.methods.probe import WaitingMethod
 from fastnoisy.models.backbone import Backbone
 from fastnoisy.models.classifier import Classifier
 from fastnoisy.shards.labels import Labels
@@ -25,7 +26,7 @@ class Twins(Classifier):
         return self.classify(batch.images), self.twin.classify(batch.images)
 
 
-class CoTeaching(GivenLabelMethod):
+class CoTeaching(WaitingMethod):
     replayable = True
 
     def build_module(self, backbone: Backbone) -> Twins:
@@ -38,26 +39,40 @@ class CoTeaching(GivenLabelMethod):
         )
         return Twins(backbone, twin, self.classes)
 
+    def waits(self) -> bool:
+        """To a network that underfits, the hard samples have large losses too, and it would never learn them."""
+        return self.settings.coteaching.wait
+
     def prepare(self, labels: Labels, services: Services) -> None:
         super().prepare(labels, services)
+        self.labels = labels
+        self.services = services
         self.world = services.cluster
         self.noise = self.state.noise = NoiseRate(services.cluster)
         self.risen = torch.zeros((), device=services.device)
 
+    def start_epoch(self, epoch: int, stage: Stage) -> list[Stream]:
+        if epoch == 0 and self.settings.coteaching.noise_rate is None:
+            self.noise.fit_posterior(self.labels, self.classes, self.settings, self.services)
+        return super().start_epoch(epoch, stage)
+
     def start_step(self, progress: float) -> None:
+        super().start_step(progress)
         ramp = self.settings.coteaching.ramp
         self.risen.fill_(min(progress / ramp, 1) if ramp else 1)
-        self.noise.start_step(progress)
+        self.risen *= self.probe.need()
+        self.noise.start_step(progress, self.probe)
 
     def between(self, outputs: Tensors, batch: Batch) -> Tensors:
         """Select the small-loss samples within the global batch, so that the number of ranks does not matter."""
+        super().between(outputs, batch)
         given = self.given[batch.ids]
         rate = self.settings.coteaching.noise_rate
         if rate is None:
             self.noise.observe(outputs[0] + outputs[1], given, batch.weights)
         forgotten = self.risen * (self.noise.value().clamp(max=_MOST_FORGOTTEN) if rate is None else rate)
         losses = [F.cross_entropy(logits.detach(), given, reduction="none") for logits in outputs]
-        *losses, weights = self.world.gather(torch.stack([*losses, batch.weights], 1)).unbind(1)
+        *losses, weights = self.world.gather(torch.stack([*losses, self.probe.weights(batch)], 1)).unbind(1)
         kept = torch.stack([smallest(loss, weights > 0, 1 - forgotten) for loss in losses])
         # Rescale the kept samples' weights, so that each network's loss stays a mean.
         shares = kept * weights * (weights > 0).sum() / kept.sum(1, keepdim=True).clamp(min=1)
@@ -68,4 +83,7 @@ class CoTeaching(GivenLabelMethod):
         (first, second, first_weights, second_weights, forgotten) = outputs
         given = self.given[batch.ids]
         loss = cross_entropy(first, given, first_weights) + cross_entropy(second, given, second_weights)
-        return {"loss": loss, "forget_rate": forgotten * batch.weights.sum()}
+        terms = {"loss": loss, "forget_rate": forgotten * batch.weights.sum()}
+        if self.settings.coteaching.noise_rate is None:
+            terms["noise_rate"] = self.noise.value() * batch.weights.sum()
+        return terms

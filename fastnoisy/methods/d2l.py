@@ -10,15 +10,18 @@ import numpy as np
 import torch
 
 from fastnoisy.loading.batches import Batch
-from fastnoisy.methods.base import GivenLabelMethod, Services, Tensors, cross_entropy
+from fastnoisy.methods.base import Services, Tensors, cross_entropy
+from fastnoisy.methods.probe import WaitingMethod
 from fastnoisy.randomness import hash_ids, shuffled
 from fastnoisy.shards.labels import Labels
 
 _BATCHES, _BATCH_SIZE, _NEIGHBOURS = 10, 128, 20
 """The paper's estimate of LID: the mean over 10 batches of 128, each sample with its 20 nearest neighbours."""
+_WAIT = 1 / 3
+"""The authors look for no turning point in this share of the run, in which LID is unsteady."""
 
 
-class D2L(GivenLabelMethod):
+class D2L(WaitingMethod):
     replayable = True
 
     def prepare(self, labels: Labels, services: Services) -> None:
@@ -30,9 +33,9 @@ class D2L(GivenLabelMethod):
 
     def loss(self, outputs: Tensors, batch: Batch) -> dict[str, torch.Tensor]:
         logits = outputs[0]
-        weights = batch.weights
+        weights = self.probe.weights(batch)
         given, own = (cross_entropy(logits, labels, weights) for labels in (self.given[batch.ids], logits.argmax(1)))
-        return {"loss": self.alpha * given + (1 - self.alpha) * own, "alpha": self.alpha * weights.sum()}
+        return {"loss": self.alpha * given + (1 - self.alpha) * own, "alpha": self.alpha * batch.weights.sum()}
 
     def end_epoch(self, epoch: int, services: Services) -> None:
         # On small data, use about an eighth of the samples, so that this pass stays cheap beside the epoch.
@@ -44,7 +47,7 @@ class D2L(GivenLabelMethod):
         recent = self.lids[max(epoch - self.window, 0) : epoch]
         has_turned = bool(self.alpha < 1)
         # The paper's turning point: LID is two standard deviations above its recent mean.
-        if not has_turned and epoch >= self.window and lid > recent.mean() + 2 * recent.std():
+        if not has_turned and self._may_turn(epoch) and lid > recent.mean() + 2 * recent.std():
             services.restore("previous")
             has_turned = True
         if has_turned:
@@ -52,6 +55,11 @@ class D2L(GivenLabelMethod):
             self.alpha.fill_(math.exp(-(epoch + 1) / self.settings.epochs * lid / lowest))
         else:
             services.keep("previous")
+
+    def _may_turn(self, epoch: int) -> bool:
+        """LID also rises by chance. So a probe must show memorising, and without one the authors' wait applies."""
+        has_waited = bool(self.probe.need() > 0) if self.probe.is_used else epoch >= _WAIT * self.settings.epochs
+        return has_waited and epoch >= self.window
 
 
 def local_dimensions(features: torch.Tensor) -> torch.Tensor:

@@ -3,19 +3,32 @@
 import torch
 
 from fastnoisy.loading.batches import Batch
-from fastnoisy.methods.base import GivenLabelMethod, Services, Tensors, cross_entropy
+from fastnoisy.methods.base import Services, Tensors, cross_entropy
+from fastnoisy.methods.probe import WaitingMethod
 from fastnoisy.methods.sample_table import SampleTable
 from fastnoisy.shards.labels import Labels
 
+_SHARE_UNASKED = 1 / 3
+"""Of lambda, reached at the end of a run that never memorises. It is the authors' lambda for asymmetric noise."""
 
-class Elr(GivenLabelMethod):
+
+class Elr(WaitingMethod):
     replayable = True
+
+    def waits(self) -> bool:
+        return self.settings.elr.wait
 
     def prepare(self, labels: Labels, services: Services) -> None:
         super().prepare(labels, services)
         self.targets = self.state.targets = SampleTable(len(labels.given), self.classes, services.cluster)
+        self.strength = torch.zeros((), device=services.device)
+
+    def start_step(self, progress: float) -> None:
+        super().start_step(progress)
+        self.strength.copy_(self.settings.elr.strength * self.probe.need().clamp(min=_SHARE_UNASKED * progress))
 
     def between(self, outputs: Tensors, batch: Batch) -> Tensors:
+        super().between(outputs, batch)
         targets = self.targets.read(batch.ids).lerp(outputs[0].detach().softmax(1), 1 - self.settings.elr.momentum)
         self.targets.write(batch, targets)
         return outputs[0], targets
@@ -23,6 +36,7 @@ class Elr(GivenLabelMethod):
     def loss(self, outputs: Tensors, batch: Batch) -> dict[str, torch.Tensor]:
         logits, targets = outputs
         agreement = (logits.softmax(1) * targets).sum(1).clamp(max=1 - 1e-4)  # keeps log(1 - agreement) finite
-        ce = cross_entropy(logits, self.given[batch.ids], batch.weights)
-        pull = (-agreement).log1p() @ batch.weights
-        return {"loss": ce + self.settings.elr.strength * pull, "ce": ce}
+        weights = self.probe.weights(batch)
+        ce = cross_entropy(logits, self.given[batch.ids], weights)
+        pull = (-agreement).log1p() @ weights
+        return {"loss": ce + self.strength * pull, "ce": ce}

@@ -12,6 +12,7 @@ from torch import nn
 
 from fastnoisy.loading.batches import Batch, Stream
 from fastnoisy.methods.base import Method, Services, Stage, Tensors, cross_entropy, unbiased
+from fastnoisy.methods.clean_stream import clean_ratio, clean_weight, with_clean_weight
 from fastnoisy.methods.confusion import check_pairs, estimate_confusion
 from fastnoisy.models.backbone import Backbone
 from fastnoisy.models.expert import Expert
@@ -60,6 +61,7 @@ class ExpertNet(Method):
         self.ids, self.clean_ids = (
             ids[~np.isin(groups[ids], groups[self.held_out])] for ids in (labels.with_any(), self.clean_set(labels))
         )
+        self.clean_weight = clean_weight(labels, len(self.clean_ids), len(self.ids), self.classes)
         self.is_random = torch.tensor(unbiased(labels).verified != ABSENT, device=services.device)
         self.given, self.true = (torch.tensor(x, device=services.device) for x in (labels.given, labels.verified))
 
@@ -72,7 +74,10 @@ class ExpertNet(Method):
         main = self.main_stream(self.ids)
         if not len(self.clean_ids) or len(self.clean_ids) >= self.settings.clean_ratio * len(self.ids):
             return [main]
-        return [main, self.second_stream(self.clean_ids, main)]
+        return [main, self.second_stream(self.clean_ids, main, clean_ratio(self.settings, self.clean_weight))]
+
+    def before(self, batch: Batch) -> Batch:
+        return with_clean_weight(batch, self.clean_weight)
 
     def between(self, outputs: Tensors, batch: Batch) -> Tensors:
         logits = outputs[0].detach()

@@ -8,6 +8,7 @@ import torch
 
 from fastnoisy.loading.batches import Batch, Stream
 from fastnoisy.methods.base import Method, Services, Stage, Tensors, cross_entropy, one_hot, unbiased
+from fastnoisy.methods.clean_stream import clean_weight, with_clean_weight
 from fastnoisy.methods.confusion import check_pairs, estimate_confusion
 from fastnoisy.models.backbone import Backbone
 from fastnoisy.models.bayes_expert import BayesExpert
@@ -42,6 +43,7 @@ class Xiao(Method):
 
     def prepare(self, labels: Labels, services: Services) -> None:
         self.ids, self.clean_ids = labels.with_any(), self.clean_set(labels)
+        self.clean_weight = clean_weight(labels, len(self.clean_ids), len(self.ids), self.classes)
         self.is_random = torch.tensor(unbiased(labels).verified != ABSENT, device=services.device)
         self.given, self.true = (
             torch.tensor(x, device=services.device).long() for x in (labels.given, labels.verified)
@@ -52,13 +54,16 @@ class Xiao(Method):
 
     def start_epoch(self, epoch: int, stage: Stage) -> list[Stream]:
         main = self.main_stream(self.ids)
-        # The verified samples get a stream of the same size, unless they are half of the data already.
+        # The verified samples get a stream of their own, unless they are half of the data already.
         if 0 < 2 * len(self.clean_ids) < len(self.ids):
-            return [main, self.second_stream(self.clean_ids, main, 1)]
+            return [main, self.second_stream(self.clean_ids, main, self.clean_weight)]
         return [main]
 
     def start_step(self, progress: float) -> None:
         self.is_warm.fill_(progress >= _WARM_UP)
+
+    def before(self, batch: Batch) -> Batch:
+        return with_clean_weight(batch, self.clean_weight)
 
     def between(self, outputs: Tensors, batch: Batch) -> Tensors:
         """The E step: P(class, type | image, labels) is proportional to P(given | class, type) P(class) P(type)."""

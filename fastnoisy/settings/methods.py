@@ -13,15 +13,17 @@ class DatSettings:
     alpha: Weight = 0.1
     """Weight of the discrepancy that the second head maximises."""
     beta: Weight | None = None
-    """Final weight of the discrepancy that the backbone minimises; if unset, it follows the noise."""
+    """Final weight of the discrepancy that the backbone minimises; if unset, it follows the memorising."""
     beta_ramp: Fraction = 0.5
-    """The share of the run over which beta rises from 0."""
+    """The share of the run over which beta rises from 0, where it is given or there is no probe."""
     jsd: Weight = 1.0
     """Weight of the Jensen-Shannon term in the discrepancy."""
     entropy: Weight = 1.0
     """Weight of the two entropies in the discrepancy."""
     head_width: Count | None = None
     """Units in a hidden layer of each head; none if unset."""
+    strict: bool = False
+    """Follow Algorithm 1: the discrepancy is on the clean batch alone, which counts as much as the noisy one."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,6 +52,8 @@ class CoTeachingSettings:
     """The share of each batch to forget; estimated if unset."""
     ramp: Fraction = 0.2
     """The share of the run over which that share rises from 0."""
+    wait: bool = True
+    """Forget nothing until the networks begin to memorise."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,6 +62,8 @@ class PencilSettings:
     """Weight of the pull of the label distributions towards the given labels, against the KL term."""
     entropy: Weight = 0.1
     """Weight of the predictions' entropy, against the KL term."""
+    wait: bool = True
+    """Let the labels move as soon as the network begins to memorise, and otherwise late."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,6 +72,8 @@ class ElrSettings:
     """Lambda, the regulariser's weight."""
     momentum: Fraction = 0.7
     """Of the running mean of each sample's predictions."""
+    wait: bool = True
+    """Keep the regulariser weak until the network begins to memorise."""
 
 
 @dataclass(frozen=True, kw_only=True)

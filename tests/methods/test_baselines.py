@@ -102,16 +102,16 @@ def test_local_dimensions(dimensions):
     assert d2l.local_dimensions(points).mean() == pytest.approx(dimensions, rel=0.15)
 
 
-def test_d2l_turns_once_and_rolls_back(monkeypatch):
+def test_d2l_waits_turns_once_and_rolls_back(monkeypatch):
     method, calls = build("d2l", GIVEN, NONE, epochs=30), []
     services = SimpleNamespace(
         features=lambda ids: torch.zeros(len(ids), 2), keep=calls.append, restore=lambda _: calls.append("back")
     )
-    for epoch, lid in enumerate([9, 5, 4.2, 4, 4.1, 4.1, 4.2, 6, 8]):
+    for epoch, lid in enumerate([5, 5, 5, 5, 5, 9, 5, 4.2, 4, 4.1, 4.1, 4.2, 6, 8]):
         monkeypatch.setattr(d2l, "local_dimensions", lambda _, lid=lid: torch.tensor([float(lid)]))
         method.end_epoch(epoch, services)
-    assert calls == ["previous"] * 7 + ["back"]
-    alpha = float(np.exp(-9 / 30 * 8 / 4))
+    assert calls == ["previous"] * 12 + ["back"]
+    alpha = float(np.exp(-14 / 30 * 8 / 4))
     assert_same_loss(method, lambda p: -((alpha * Y + (1 - alpha) * F.one_hot(p.argmax(1), 4)) * p.log()).sum(1).mean())
 
 

@@ -113,8 +113,9 @@ def test_no_method_breaks_the_graph(name, kernels):
             value.backward()
 
 
-def test_dat_without_verified_labels_rotates_the_resting_part():
-    method, rested = build("dat", np.arange(100) % 4, np.full(100, -1), batch_size=8, clean_ratio=0.25), []
+def test_strict_dat_without_verified_labels_rotates_the_resting_part():
+    options = {"batch_size": 8, "clean_ratio": 0.25, "pretrained": False, "dat": {"strict": True}}
+    method, rested = build("dat", np.arange(100) % 4, np.full(100, -1), **options), []
     for epoch in range(5):
         main, second = method.start_epoch(epoch, None)
         assert sorted([*main.ids, *second.ids]) == list(range(100))
