@@ -1,10 +1,10 @@
 """`auto` beside what a user would try in its place, on the same labels and seeds. It goes on where it stopped.
 
-    python -m benchmarks.auto DATA OUT [--works NAME...] [--runs NAME...] [--seeds 3] [--first-row N]
+    python -m benchmarks.auto DATA OUT [--works NAME...] [--runs NAME...] [--seeds 3] [--first-row N] [--epochs N]
 
 DATA holds the folders clothing, cifar10n and cifar100. Each work has these runs:
 
-    auto      the defaults. Its teacher with a linear head is scored too
+    auto      the defaults. `fastnoisy eval RUN --checkpoint teacher` scores its teacher with a linear head
     ce        cross-entropy on the given labels, with the verified ones in their place where there are any
     cleanlab  the same, without the samples that cleanlab flags from the teacher's features
     probe     logistic regression on the teacher's features and ce's labels, with its strength chosen on val
@@ -21,6 +21,7 @@ import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -82,8 +83,8 @@ def labelled_only(data: Path, first: int) -> list[Row]:
     return [row for row in mostly_unlabelled(data, first) if row.label or row.verified]
 
 
-def look_alikes_and_junk(data: Path, first: int) -> list[Row]:
-    """40% of 10,000 labels name another class of the superclass, and a fifth of all rows are CIFAR-10's images."""
+def look_alikes_and_junk(data: Path, first: int, count: int = 10_000) -> list[Row]:
+    """40% of the labels name another class of the superclass, and a fifth of all rows are CIFAR-10's images."""
     rng = np.random.default_rng(0)
     superclass = {row["original"]: row["superclass"] for row in read_rows(data / "cifar100")}
 
@@ -93,8 +94,8 @@ def look_alikes_and_junk(data: Path, first: int) -> list[Row]:
         )
         return str(rng.choice(others)) if rng.random() < 0.4 else row["original"]
 
-    rows = cifar(data / "cifar100", first, 10_000, label_of)
-    junk = read_rows(data / "cifar10n")[first : first + 2500]
+    rows = cifar(data / "cifar100", first, count, label_of)
+    junk = read_rows(data / "cifar10n")[first : first + count // 4]
     return rows + [Row(data / "cifar10n" / row["path"], "train", str(rng.choice(sorted(superclass)))) for row in junk]
 
 
@@ -104,6 +105,7 @@ WORKS: dict[str, tuple[Callable[[Path, int], list[Row]], dict[str, Any]]] = {
     "clothing-224": (clothing, {"image_size": 224}),
     "worst": (worst, _SMALL),
     "cifar100": (look_alikes_and_junk, _SMALL),
+    "cifar100-half": (partial(look_alikes_and_junk, count=5000), _SMALL),
     "unlabelled": (mostly_unlabelled, _SMALL),
     "labelled-only": (labelled_only, _SMALL),
     "scratch": (worst, {"model": "small_cnn", "pretrained": False, "image_size": 32, "eval_crop": 0.94, "epochs": 20}),
@@ -162,8 +164,8 @@ def run_one(name: str, rows: list[Row], folder: Path, options: dict[str, Any]) -
     run, started = folder / f"{name}-{options['seed']}", time.process_time()
     summary = fastnoisy.train(data, run, method="auto" if name.startswith("auto") else "ce", **options)
     result = {"cpu_seconds": time.process_time() - started, "images": summary["backbone_images"]}
-    if "teacher" in summary and options["seed"] == 0:  # the seed hardly changes it
-        result["teacher_accuracy"] = fastnoisy.eval(run, checkpoint="teacher")["accuracy"]
+    if "teacher" in summary:
+        result["teacher_val_accuracy"] = summary["teacher"]["val_accuracy"]
     return result | {"accuracy": fastnoisy.eval(run)["accuracy"]}
 
 
@@ -175,11 +177,16 @@ def main() -> None:
     parser.add_argument("--runs", nargs="+", choices=RUNS, default=list(RUNS))
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--first-row", type=int, default=0)
+    parser.add_argument("--epochs", type=int, help="for all runs, in place of each work's own")
     flags = parser.parse_args()
     results: dict[str, Any] = {"machine": machine()}
     for work in flags.works:
         make_rows, options = WORKS[work]
-        rows, folder = make_rows(flags.data, flags.first_row), flags.out / f"{work}-{flags.first_row}"
+        rows = make_rows(flags.data, flags.first_row)
+        folder = flags.out / f"{work}-{flags.first_row}"
+        if flags.epochs:
+            options = options | {"epochs": flags.epochs}
+            folder = folder.with_name(f"{folder.name}-{flags.epochs}-epochs")
         knows_truth = any(row.truth for row in rows)
         for name in (name for name in flags.runs if knows_truth or name not in ("clean", "auto-clean")):
             files = [folder / f"{name}-{seed}.json" for seed in range(1 if name == "probe" else flags.seeds)]
