@@ -1,15 +1,20 @@
-"""Which rounds are run, and which is kept. A bolder model must predict held-out labels clearly better."""
+"""Which rounds are run, and which is kept.
+
+A bolder model must predict held-out labels clearly better, or overrule many labels and predict them no worse.
+"""
 
 from collections.abc import Sequence
 
 import torch
 
+from fastnoisy.posterior.beliefs import Beliefs
 from fastnoisy.posterior.calibration import CAUTIOUS, Calibration, explained
 from fastnoisy.posterior.evidence import Placed
 from fastnoisy.posterior.folds import Samples
 from fastnoisy.posterior.junk import suspect_junk, with_junk
 from fastnoisy.posterior.rounds import Round, Rounds
 from fastnoisy.posterior.targets import first_targets
+from fastnoisy.shards.format import ABSENT
 
 _MOST_ROUNDS = 4
 """After the first. Later ones move a few samples back and forth, and mend none."""
@@ -19,8 +24,12 @@ _MOST_LOGITS = 4e9
 """Samples x classes x rounds. With thousands of classes, fewer rounds are run."""
 _CLEARLY = 2.0
 """Standard errors by which one model must predict the labels better than another."""
+_CLEARLY_UNTRAINED = 3.0
+"""The same where the experts are too weak for any round to help. On right labels, such experts reach about 2."""
 _INFORMATIVE = 5.0
 """Standard errors by which the images must beat chance. It is more, since fitting T gains a little on any features."""
+_MOST_LOST = 0.06
+"""Matches for each overruled label. Under a 45% pair flip the bound is 0.03, and where overruling harms, over 0.1."""
 _FEWEST_SUSPECTS = 30
 """A head cannot learn junk from fewer samples."""
 
@@ -40,7 +49,8 @@ def _without_junk(rounds: Rounds) -> tuple[Round, bool]:
     cautious = rounds.calibrated(first.experts, coupling, CAUTIOUS)
     if not is_informative(cautious.calibration, samples):
         return cautious._replace(coupling=0), False
-    is_noisy = trained is not first and _advantage(trained, cautious, samples) > _CLEARLY
+    needed = _CLEARLY_UNTRAINED if trained is first else _CLEARLY
+    is_noisy = _advantage(trained, cautious, samples) > needed or _overrules_freely(trained, cautious, samples)
     return trained if is_noisy else cautious._replace(coupling=coupling), True
 
 
@@ -62,14 +72,34 @@ def _affordable(rounds: Rounds, wanted: int) -> int:
     return max(1, min(wanted, int(_MOST_LOGITS / (len(rounds.samples.given) * rounds.classes))))
 
 
-def _improve(rounds: Rounds, kept: Round) -> tuple[Round, float]:
+def _improve(rounds: Rounds, first: Round) -> tuple[Round, float]:
     """Run rounds until one is clearly worse than the one before. Return the last good one, and the latest coupling."""
+    samples = rounds.samples
+    kept = first
     for _ in range(_affordable(rounds, _MOST_ROUNDS)):
         tried = rounds.fit(rounds.next_targets(kept), kept)
-        if _advantage(tried, kept, rounds.samples) < -_CLEARLY:
+        if _advantage(tried, kept, samples) < -_CLEARLY and not _overrules_freely(tried, first, samples):
             break
         kept = tried
     return kept, tried.coupling
+
+
+def _overrules_freely(bold: Round, other: Round, samples: Samples) -> bool:
+    """Return whether `bold` overrules many more labels, while its experts match held-out labels about as often.
+
+    Where nearly half of a class carries one wrong label, experts that hedge between the two are as likely as experts
+    that know the class, so likelihood cannot choose. But overruling right labels would cost matches.
+    """
+    labels = samples.best()
+    has_label = labels != ABSENT
+
+    def matches(beliefs: Beliefs) -> torch.Tensor:
+        return (beliefs.likeliest() == labels)[has_label].float()
+
+    overruled = (matches(other.calibration.posterior) - matches(bold.calibration.posterior)).sum()
+    lost = matches(other.calibration.logits) - matches(bold.calibration.logits)
+    lost_at_most = lost.sum().clamp(min=0) + _CLEARLY * (lost.square().sum() + 1).sqrt()
+    return bool(lost_at_most < _MOST_LOST * overruled)
 
 
 def is_informative(calibration: Calibration, samples: Samples) -> bool:
