@@ -1,6 +1,6 @@
 """The papers' tables, with our figures beside theirs. The same command goes on where it stopped.
 
-    python -m benchmarks.papers DATA OUT [--tables NAME...] [--rows TEXT...] [--size SIZE] [--print-only]
+    python -m benchmarks.papers DATA OUT [--tables NAME...] [--rows REGEX...] [--size SIZE] [--print-only]
 
 DATA holds the folders cifar10n, cifar100 and clothing. A row whose source is absent is printed as "not run".
 
@@ -10,6 +10,7 @@ DATA holds the folders cifar10n, cifar100 and clothing. A row whose source is ab
 """
 
 import argparse
+import re
 from pathlib import Path
 from typing import Any
 
@@ -62,7 +63,7 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     parser.add_argument("--fashion-mnist", type=Path, default=Path("/usr/share/datasets/fashion-mnist"))
     parser.add_argument("--answers", type=Path, help="the clothing photos' true labels; DATA/clothing-answers.csv")
     parser.add_argument("--tables", nargs="+", choices=names, default=names)
-    parser.add_argument("--rows", nargs="+", default=[""], help="run only rows whose first column has such a text")
+    parser.add_argument("--rows", nargs="+", default=[""], help="run only the rows whose first column matches one")
     parser.add_argument("--size", choices=SIZES, default="full" if torch.cuda.is_available() else "reduced")
     parser.add_argument("--print-only", action="store_true")
     return parser.parse_args(arguments)
@@ -82,7 +83,7 @@ def main(arguments: list[str] | None = None) -> None:
         if name not in options.tables:
             continue
         for row in table.rows:
-            is_wanted = not options.print_only and any(text in describe(row) for text in options.rows)
+            is_wanted = not options.print_only and any(re.search(pattern, describe(row)) for pattern in options.rows)
             if is_wanted and workspace.has_source(row.data):
                 workspace.finish(row)
         print_table(table, workspace)

@@ -93,8 +93,11 @@ def _dat(is_full: bool) -> Table:
 
 
 def _cifar10n(is_full: bool) -> Table:
-    options: dict[str, Any] = {"model": "small_cnn", "pretrained": False, "image_size": 32, "eval_crop": 0.94}
-    options |= {"model": "resnet18", "epochs": 60} if is_full else {"epochs": 20}
+    options: dict[str, Any] = {"pretrained": False, "eval_crop": 0.94}
+    if is_full:
+        options |= {"model": "resnet18", "image_size": 32, "epochs": 60}
+    else:
+        options |= {"model": "small_cnn", "image_size": 16, "epochs": 20}
     data = Data("cifar10n", 49_000 if is_full else 5000, 1000, verified=_VERIFIED)
     rows = [Row(method, data, options | {"method": method}) for method in ("ce", "dat", "expertnet", *BASELINES)]
     rows.insert(2, Row("dat", replace(data, verified=0), options | {"method": "dat"}))

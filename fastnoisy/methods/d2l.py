@@ -8,6 +8,7 @@ import math
 
 import numpy as np
 import torch
+from torch import nn
 
 from fastnoisy.loading.batches import Batch
 from fastnoisy.methods.base import Services, Tensors, cross_entropy
@@ -29,6 +30,7 @@ class D2L(WaitingMethod):
         # Epochs of LID to compare with. A standard deviation needs two, and a short run cannot wait for five.
         self.window = min(max(self.settings.epochs // 6, 2), 5)
         self.lids = self.remember("lids", torch.zeros(self.settings.epochs))
+        self.state.register_load_state_dict_pre_hook(_lengthen)
         self.alpha = self.remember("alpha", torch.ones((), device=services.device))
 
     def loss(self, outputs: Tensors, batch: Batch) -> dict[str, torch.Tensor]:
@@ -60,6 +62,12 @@ class D2L(WaitingMethod):
         """LID also rises by chance. So a probe must show memorising, and without one the authors' wait applies."""
         has_waited = bool(self.probe.need() > 0) if self.probe.is_used else epoch >= _WAIT * self.settings.epochs
         return has_waited and epoch >= self.window
+
+
+def _lengthen(state: nn.Module, saved: dict[str, torch.Tensor], *_: object) -> None:
+    """A finished run that is given more epochs has saved fewer LIDs than it now has room for."""
+    if "lids" in saved:
+        saved["lids"] = nn.functional.pad(saved["lids"], (0, len(state.get_buffer("lids")) - len(saved["lids"])))
 
 
 def local_dimensions(features: torch.Tensor) -> torch.Tensor:

@@ -128,6 +128,12 @@ def test_a_run_with_a_probe_resumes_exactly(data, tmp_path, monkeypatch, name):
     assert ("memorised" in metrics(tmp_path / "cut")[-1]) == (name == "dat")
 
 
+@pytest.mark.parametrize("name", WAITING)
+def test_a_finished_run_can_be_given_more_epochs(data, tmp_path, name):
+    job = {"data": data, "run": tmp_path, "method": name, "model": "micro_cnn", "pretrained": False}
+    assert [run(job | {"epochs": epochs})["epochs"] for epochs in (1, 2)] == [1, 2]
+
+
 @pytest.mark.parametrize(
     ("clean", "samples", "classes", "weight"), [(250, 5000, 10, 0.15), (50, 100, 10, 1), (47_570, 1_047_570, 14, 1)]
 )
