@@ -53,7 +53,9 @@ class Cache:
                 return path
             try:
                 self._reserve(reservation, entry["bytes"])
-                (folder / entry["name"]).download(partial, lambda copy: file_entry(entry["name"], copy) == entry)
+                (folder / entry["name"]).download(
+                    partial, lambda copy: file_entry(entry["name"], copy).items() <= entry.items()
+                )
                 with FileLock(self.folder / _ROOM_LOCK):
                     partial.replace(path)
                     reservation.unlink(missing_ok=True)
