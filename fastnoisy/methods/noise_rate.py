@@ -19,7 +19,7 @@ _SUREST = 0.25
 _MEMORY = 0.05
 """The time constant of the moving average, as a share of the run. It soon forgets the untrained network."""
 _UNTIL = 0.4
-"""The estimate is frozen after this share of the run, because a memorising network agrees with wrong labels too."""
+"""With no probe, a network is taken to memorise after this share of the run."""
 _FEWEST_FOR_POSTERIOR = 20
 """Samples for each class. With fewer, the posterior's heads are too unsure to doubt a label."""
 _NOT_FITTED = -1.0
@@ -53,10 +53,11 @@ class NoiseRate(nn.Module):
             self.world.average([self.from_posterior])  # a GPU's sums differ in their last bits
 
     def start_step(self, progress: float, probe: Probe | None = None) -> None:
-        """The estimate also rests while the probe shows memorising."""
-        self._is_live[0].fill_(progress <= _UNTIL)
+        """The estimate rests while the network memorises, since that agrees with wrong labels too."""
         if probe is not None and probe.is_used:
-            self._is_live[0] *= probe.memorised() < ONSET
+            self._is_live[0].copy_(probe.memorised() < ONSET)
+        else:
+            self._is_live[0].fill_(progress <= _UNTIL)
         self.counts *= (self._is_live * (self.clock - progress) / _MEMORY).exp()
         self.clock.fill_(progress)
 

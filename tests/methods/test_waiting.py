@@ -156,6 +156,16 @@ def test_a_few_verified_samples_make_a_light_stream(name):
         assert method.before(batch).weights.tolist() == pytest.approx([1, 1, 0.15, 0.15])
 
 
+@pytest.mark.parametrize("memorises", [False, True])
+def test_the_running_noise_rate_rests_while_the_network_memorises(memorises):
+    method = prepared("dat", method="dat")
+    show(method, memorises=memorises)
+    before = method.noise.value()
+    method.start_step(0.6)
+    method.noise.observe(9.0 * F.one_hot((GIVEN + 1) % 4), GIVEN, torch.ones(SAMPLES))
+    assert method.noise.value() == pytest.approx(before if memorises else 1, abs=0.01)
+
+
 def test_a_pretrained_backbones_posterior_gives_the_noise_rate_once():
     truth = np.arange(600) % 4
     labels = Labels((truth + (np.arange(600) // 4 % 10 < 3) * (1 + np.arange(600) // 40 % 3)) % 4, np.full(600, -1))
