@@ -18,6 +18,7 @@ from torch.nn import functional as F
 from fastnoisy.features import Encoder
 from fastnoisy.loading.batches import Batch, Stream, to_device
 from fastnoisy.methods.base import VERIFIED_FOR_EACH_CLASS, Method, Services, Stage, Tensors, cross_entropy, one_hot
+from fastnoisy.methods.refreshing import noise_found, refresh_epochs, share_of_refresh
 from fastnoisy.methods.skipping import Skipping
 from fastnoisy.methods.target_table import TargetTable
 from fastnoisy.methods.teacher import TARGET_WIDTH, Teacher
@@ -29,11 +30,6 @@ from fastnoisy.settings import Settings
 from fastnoisy.shards.labels import Labels
 from fastnoisy.storage.arrays import blocks, difference, filtered
 
-_REFRESH_PRETRAINED = (0.5,)
-_REFRESH_FROM_SCRATCH = (0.3, 0.45, 0.6, 0.75)
-"""Shares of the fine-tuning. A network learns what its labels have in common before it memorises the wrong ones."""
-_REFRESHED_SHARE = 0.5
-"""Of a sample's target. Tuned features have seen the labels, so the earlier posterior keeps the rest."""
 _STRONG_TEACHER = 0.5
 """A teacher with this share of the evidence leaves a refresh little to add, so none is made."""
 _LEAST_MASS = 0.5
@@ -96,9 +92,7 @@ class Auto(Method):
         self.probes = int(settings.starts_trained)
         has_clean = VERIFIED_FOR_EACH_CLASS * self.classes <= len(self.clean_ids) < len(labels.with_any()) / 2
         self.tuning = settings.epochs - self.probes - (has_clean and settings.epochs >= _FEWEST_EPOCHS_FOR_VERIFIED)
-        shares = _REFRESH_PRETRAINED if self.probes else _REFRESH_FROM_SCRATCH
-        ends = {max(round(share * self.tuning), 1) for share in shares}
-        self.refreshes = {self.probes + end - 1 for end in ends if end < self.tuning or not self.probes}
+        self.refreshes = refresh_epochs(self.probes, self.tuning)
 
     @property
     def has_posterior(self) -> bool:
@@ -188,10 +182,13 @@ class Auto(Method):
         fitted_views = views(fitted)
         model = fit_pooled(fitted_views, self.classes)
         self.services.cluster.average(model.tensors())  # a GPU's sums differ in their last bits
-        share = _REFRESHED_SHARE if self.has_posterior else 1.0
-        if not self.has_posterior:
+        share = self._share_of(model.fitted, fitted, fitted_views[0].given)
+        if share == 0:
+            return fitted, fitted_views[-1].features
+        if share == 1:
             self.expert.assign(model.confusion, model.trust)
             self.expert.agree(self.services.cluster)
+        if not self.has_posterior:
             self.teacher_share.fill_(model.shares[0] if self.teacher is not None else 0)
             self.services.cluster.average([self.teacher_share])
         rows = _CHUNK_ELEMENTS // max(self.classes, self.module.backbone.features)
@@ -204,6 +201,15 @@ class Auto(Method):
                 ids = others[start : start + rows]
                 store(ids, model.posterior(views(ids)))
         return fitted, fitted_views[-1].features
+
+    def _share_of(self, posterior: Beliefs, ids: np.ndarray, given: torch.Tensor) -> float:
+        """Return a new posterior's share of each target, which is the same on all ranks."""
+        if not self.has_posterior:
+            return 1.0
+        earlier = Beliefs(*self.targets.candidates(ids))
+        rates = torch.stack([noise_found(earlier, given), noise_found(posterior, given)])
+        self.services.cluster.average([rates])
+        return share_of_refresh(*rates.tolist())
 
     def _start_student(self, ids: np.ndarray, features: torch.Tensor) -> None:
         """Fit the layers on top of the pretrained features, so that the first steps do not disturb those."""
