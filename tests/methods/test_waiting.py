@@ -160,7 +160,7 @@ def test_a_few_verified_samples_make_a_light_stream(name):
 def test_the_running_noise_rate_rests_while_the_network_memorises(memorises):
     method = prepared("dat", method="dat")
     show(method, memorises=memorises)
-    before = method.noise.value()
+    before = float(method.noise.value())
     method.start_step(0.6)
     method.noise.observe(9.0 * F.one_hot((GIVEN + 1) % 4), GIVEN, torch.ones(SAMPLES))
     assert method.noise.value() == pytest.approx(before if memorises else 1, abs=0.01)
