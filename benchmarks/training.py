@@ -46,7 +46,7 @@ def run_peers(size: Size, *, compiled: bool, seconds: float | None = None) -> di
 
 def run_ours(method: str, data: Path, run: Path, size: Size) -> dict[str, Any]:
     """Time the second epoch. DAT's two streams each fill half of a pass."""
-    flags = [*size.flags(2), "--clean-ratio", 1] if method == "dat" else size.flags()
+    flags = [*size.flags(2), "--clean-ratio", 1, "--dat.strict"] if method == "dat" else size.flags()
     flags += ["--method", method, "--no-pretrained", "--epochs", _EPOCHS, "--cache", "off"]
     _, command_seconds = timed_module("fastnoisy", "train", data, run, *flags)
     first, second = epoch_lines(run)
