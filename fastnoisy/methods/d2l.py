@@ -37,7 +37,9 @@ class D2L(WaitingMethod):
         logits = outputs[0]
         weights = self.probe.weights(batch)
         given, own = (cross_entropy(logits, labels, weights) for labels in (self.given[batch.ids], logits.argmax(1)))
-        return {"loss": self.alpha * given + (1 - self.alpha) * own, "alpha": self.alpha * batch.weights.sum()}
+        # A turn may come by chance, so the predictions count only while the network memorises.
+        own_share = (1 - self.alpha) * self.probe.need()
+        return {"loss": (1 - own_share) * given + own_share * own, "alpha": (1 - own_share) * batch.weights.sum()}
 
     def end_epoch(self, epoch: int, services: Services) -> None:
         # On small data, use about an eighth of the samples, so that this pass stays cheap beside the epoch.
