@@ -187,7 +187,7 @@ def test_expertnet_holds_out_whole_groups_whatever_is_reviewed():
     for reviewed in (np.zeros(3000, bool), np.arange(3000) >= 2400):
         verified = np.where((np.arange(3000) < 1500) | reviewed, truth, -1)
         labels = Labels(truth, verified, reviewed, read_groups=lambda: groups, holds_out_by_id=False)
-        results.append(_hold_out(labels, 0.2, 0))
+        results.append(_hold_out(labels, 0.2, 2000, 0))
     ids, is_judge = results[0]
     assert ids.tolist() == results[1][0].tolist()
     assert len(ids) == pytest.approx(300, abs=60)

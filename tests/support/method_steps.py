@@ -31,4 +31,5 @@ def build(name, given, verified, **options):
 
 
 def batch_of(*rows):
-    return Batch(torch.randn(10, 3, 8, 8), torch.arange(10), torch.cat([torch.full((n,), 1 / n) for n in rows]), rows)
+    weights = torch.cat([torch.full((n,), 1 / n) for n in rows])
+    return Batch(torch.randn(10, 3, 8, 8), torch.arange(10), weights, rows, host_ids=np.arange(10))

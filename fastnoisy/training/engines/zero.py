@@ -31,12 +31,19 @@ _BUCKET = 6_000_000
 """Elements in each exchange. DeepSpeed's 500 million would take 2 GB."""
 
 
+def _forget_destroyed_group() -> None:
+    """DeepSpeed keeps its copy of the process group for good, but the user's code may have destroyed that since."""
+    if utils.groups._WORLD_GROUP not in torch.distributed.distributed_c10d._world.pg_group_ranks:
+        utils.groups._WORLD_GROUP = None
+
+
 class ZeroEngine(Engine):
     name = "deepspeed"
 
     def __init__(self, module: Classifier, settings: Settings, world: World) -> None:
         super().__init__(module, settings, world)
         ensure_process_group(world.device)
+        _forget_destroyed_group()
         os.environ.setdefault("LOCAL_RANK", str(world.device.index or 0))
         # Mixed precision is the backbone's autocast, because DeepSpeed's own bf16 mode breaks BatchNorm.
         config = {
