@@ -31,7 +31,7 @@ _MOST_WORKERS = 12
 """More threads only queue for the GIL."""
 _MOST_FAILURES = 3
 _LEAST_ENLARGEMENT = 2
-"""A thumbnail is enlarged at least this much. A bilinear filter then leaves creases that cost DINOv2 two points."""
+"""A thumbnail is enlarged at least this much. A bilinear filter then leaves creases that cost DINOv2 accuracy."""
 _TOLERANCE = 6.0
 """Of an image's mean difference between decoders, in levels of 255. Chroma upsampling alone gives up to about 3."""
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 
 from fastnoisy.posterior.beliefs import Beliefs
-from fastnoisy.posterior.calibration import CAUTIOUS, Calibration, explained
+from fastnoisy.posterior.calibration import BOLD, CAUTIOUS, Calibration, explained
 from fastnoisy.posterior.evidence import Placed
 from fastnoisy.posterior.folds import Samples
 from fastnoisy.posterior.junk import suspect_junk, with_junk
@@ -24,8 +24,6 @@ _MOST_LOGITS = 4e9
 """Samples x classes x rounds. With thousands of classes, fewer rounds are run."""
 _CLEARLY = 2.0
 """Standard errors by which one model must predict the labels better than another."""
-_CLEARLY_UNTRAINED = 3.0
-"""The same where the experts are too weak for any round to help. On right labels, such experts reach about 2."""
 _INFORMATIVE = 5.0
 """Standard errors by which the images must beat chance. It is more, since fitting T gains a little on any features."""
 _MOST_LOST = 0.06
@@ -49,8 +47,9 @@ def _without_junk(rounds: Rounds) -> tuple[Round, bool]:
     cautious = rounds.calibrated(first.experts, coupling, CAUTIOUS)
     if not is_informative(cautious.calibration, samples):
         return cautious._replace(coupling=0), False
-    needed = _CLEARLY_UNTRAINED if trained is first else _CLEARLY
-    is_noisy = _advantage(trained, cautious, samples) > needed or _overrules_freely(trained, cautious, samples)
+    if trained is first:  # it was calibrated before any coupling was known, which flatters its likelihood
+        trained = rounds.calibrated(first.experts, coupling, BOLD)._replace(coupling=coupling)
+    is_noisy = _advantage(trained, cautious, samples) > _CLEARLY or _overrules_freely(trained, cautious, samples)
     return trained if is_noisy else cautious._replace(coupling=coupling), True
 
 
