@@ -10,10 +10,10 @@ import torch
 
 from fastnoisy.models.confusion import Confusion
 from fastnoisy.models.sums import sum_by
+from fastnoisy.posterior import districts
 from fastnoisy.posterior.beliefs import Beliefs
 from fastnoisy.posterior.calibration import Calibration, Scaling
 from fastnoisy.posterior.confusion import Labeller
-from fastnoisy.posterior.districts import DISTRICTS
 from fastnoisy.posterior.evidence import Evidence, Experts, Placed
 from fastnoisy.posterior.folds import Samples
 from fastnoisy.posterior.neighbours import Voters, choose_voters
@@ -116,7 +116,7 @@ def fit_label_model(samples: Samples, classes: int) -> LabelModel:
 def fit_pooled(views: Sequence[Samples], classes: int) -> PooledModel:
     """Fit one model on several sets of features of the same samples. Each counts as far as it predicts the labels."""
     samples = views[0]
-    by_district = len(samples.folds) >= _DISTRICTS_FROM and classes <= DISTRICTS
+    by_district = len(samples.folds) >= _DISTRICTS_FROM and classes <= districts.MOST_CLASSES
     spaces = []
     voters = []
     placed = []
